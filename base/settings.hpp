@@ -1,0 +1,116 @@
+// A config after reading: typed, checked, and with its defaults filled in.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "zerort/config.hpp"
+
+namespace zerort {
+
+/// Sizes count elements, and each is an upper bound.
+struct ZeroSettings {
+  int stage = 0;
+  std::int64_t reduce_bucket_size = 500'000'000;
+  std::int64_t prefetch_bucket_size = 50'000'000;
+  std::int64_t param_persistence_threshold = 100'000;
+  std::int64_t model_persistence_threshold = INT64_MAX;
+  std::int64_t max_live_parameters = 1'000'000'000;
+  /// Unset, communication overlaps wherever that gains time: on a GPU, and between hosts.
+  std::optional<bool> overlap_comm;
+  bool offload_optimizer = false;
+  bool offload_param = false;
+};
+
+enum class OptimizerType : std::uint8_t { adam, adamw, sgd, adagrad, lion, lamb, muon };
+
+/// Each member holds the default of `type` where the config gives none.
+struct OptimizerSettings {
+  OptimizerType type = OptimizerType::adamw;
+  double lr = 1e-3;
+  double weight_decay = 0;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  bool bias_correction = true;
+  bool adam_w_mode = true;
+  double momentum = 0;
+  double dampening = 0;
+  bool nesterov = false;
+  double max_coeff = 10;
+  double min_coeff = 0.01;
+  std::optional<double> muon_lr;
+  std::optional<double> adam_lr;
+};
+
+enum class ScheduleType : std::uint8_t { constant };
+
+struct ScheduleSettings {
+  ScheduleType type = ScheduleType::constant;
+};
+
+struct LossScaleSettings {
+  double loss_scale = 0;  ///< 0 is dynamic.
+  int initial_scale_power = 16;
+  std::int64_t loss_scale_window = 1000;
+  std::int64_t hysteresis = 2;
+  double min_loss_scale = 1;
+};
+
+enum class ReductionAlgorithm : std::uint8_t { automatic, ordered, hierarchical, native };
+enum class Averaging : std::uint8_t { automatic, after, before, in_collective, tokens };
+
+struct ReductionSettings {
+  ReductionAlgorithm algorithm = ReductionAlgorithm::automatic;
+  Averaging average = Averaging::automatic;
+  std::optional<DType> communication_type;
+  bool prescale_gradients = false;
+  double predivide_factor = 1;
+  bool sum_over_ranks = false;  ///< `gradient_allreduce_op` is "sum".
+};
+
+struct Settings {
+  std::optional<std::int64_t> train_batch_size;
+  std::optional<std::int64_t> micro_batch_size;
+  std::optional<std::int64_t> accumulation_steps;
+
+  DType dtype = DType::f32;
+  bool immediate_grad_update = true;
+  double gradient_clipping = 1;  ///< 0 is off.
+  DeviceKind device = DeviceKind::cpu;
+  double timeout_seconds = 600;
+  int tensor_parallel_size = 1;
+  bool tensor_parallel_overlap = false;
+  std::optional<std::int64_t> steps_per_print;
+  bool wall_clock_breakdown = false;
+  std::string profile_path;  ///< `zerort.profile`; empty is off.
+
+  ZeroSettings zero;
+  OptimizerSettings optimizer;
+  ScheduleSettings schedule;
+  LossScaleSettings fp16;
+  ReductionSettings reduction;
+
+  /// What the start-up log says of the config.
+  std::vector<std::string> notes;
+  std::vector<std::string> warnings;
+  /// A "key = value" line for each setting that has an effect, for ranks to compare.
+  std::vector<std::string> description;
+};
+
+/// The settings that an engine starts with. Throws InputError if keys contradict each other, or if
+/// a value that has no default is missing.
+Settings settings_of(const Config& config);
+
+struct BatchSizes {
+  std::int64_t micro_batch_size = 1;
+  std::int64_t micro_batches = 1;  ///< In a step, over all data-parallel ranks.
+};
+
+/// Throws InputError if the batch sizes, or the tensor-parallel size, cannot hold on `world_size`
+/// ranks.
+BatchSizes resolve_batch(const Settings& settings, int world_size);
+
+}  // namespace zerort

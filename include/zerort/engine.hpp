@@ -1,0 +1,200 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "zerort/config.hpp"
+#include "zerort/model.hpp"
+#include "zerort/report.hpp"
+#include "zerort/view.hpp"
+#include "zerort/world.hpp"
+
+namespace zerort {
+
+struct Runtime;
+
+enum class LogLevel : std::uint8_t { info, warning };
+enum class GradientEvent : std::uint8_t { ready, released };
+
+/// Callbacks run inside the engine's calls. They may call memory(), and nothing else of it.
+struct EngineOptions {
+  /// In place of the config's `zerort.device`.
+  std::optional<DeviceKind> device;
+  /// Threads for the CPU kernels. 0 is World::threads().
+  int threads = 0;
+  /// In place of standard error.
+  std::function<void(LogLevel, std::string_view)> log;
+  /// Supplies the device memory that no peer maps, 256-byte aligned. The deleter takes it back.
+  std::function<std::shared_ptr<void>(std::size_t bytes)> allocate;
+  std::function<void(Parameter, GradientEvent)> observe;
+};
+
+/// A buffer on loan for one parameter's gradient: contiguous, 256-byte aligned and of the
+/// parameter's type. Dropping it returns it unused.
+class ZERORT_API Gradient {
+ public:
+  Gradient() = default;
+  Gradient(Gradient&& other) noexcept;
+  Gradient& operator=(Gradient&& other) noexcept;
+  ~Gradient();
+
+  /// Local.
+  View view() const;
+
+ private:
+  friend class Engine;
+
+  std::shared_ptr<Runtime> runtime_;
+  std::size_t parameter_ = 0;
+  void* data_ = nullptr;
+};
+
+/// Keeps a unit's weights at hand until it is closed or dropped. Scopes move and nest.
+class ZERORT_API Scope {
+ public:
+  Scope() = default;
+  Scope(Scope&& other) noexcept;
+  Scope& operator=(Scope&& other) noexcept;
+  /// Closes the scope. What close() would communicate is left to the engine's next call.
+  ~Scope();
+
+  /// Local. The weights of one of the unit's parameters.
+  ConstView operator[](Parameter parameter) const;
+  /// Collective at stage 3. Closing a backward scope declares that the gradients not yet given are
+  /// missing, except one that is still on loan, or tied to a unit whose backward scope is to come.
+  void close();
+
+ private:
+  friend class Engine;
+
+  std::shared_ptr<Runtime> runtime_;
+  std::optional<std::size_t> unit_;  // None stands for the whole model.
+  bool backward_ = false;
+  Stream stream_;
+};
+
+enum class Fill : std::uint8_t { zeros, uninitialized };
+
+/// A tensor that the engine keeps for each parameter.
+enum class Field : std::uint8_t {
+  master,         ///< The FP32 weights.
+  gradient,       ///< Averaged, not clipped. Read it after a micro-batch, write it before apply().
+  first_moment,   ///< The optimizer's first state: Adam's m, or the momentum.
+  second_moment,  ///< Its second: Adam's v.
+};
+
+struct StepOptions {
+  /// Update now, with the micro-batches so far. The same on every rank.
+  bool force_boundary = false;
+  /// The tokens in this rank's micro-batch, when `zerort.reduction.average` is "tokens".
+  std::optional<std::int64_t> tokens;
+  /// Ordered after every use of the weights and every gradient of this micro-batch.
+  Stream stream;
+};
+
+struct StepResult {
+  /// Whether accumulation ended here. The other members mean something only if it did.
+  bool boundary = false;
+  /// The gradient was not finite, had no tokens or was discarded, so nothing changed.
+  bool skipped = false;
+  std::int64_t step = 0;  ///< From 1, skipped steps included.
+  double lr = 0;
+  double grad_norm = 0;  ///< Before clipping.
+  double clip_factor = 1;
+};
+
+struct Progress {
+  std::int64_t steps = 0;  ///< Boundaries so far, skipped steps included.
+  std::int64_t skipped_steps = 0;
+  std::int64_t micro_batches = 0;  ///< Finished, over all ranks.
+};
+
+/// Owns a model's weights, gradients and optimizer state, and the traffic between ranks.
+///
+/// Every call is thread-safe. A malformed local call throws InputError, and the next boundary then
+/// discards its step and throws on every rank, after which training can go on.
+class ZERORT_API Engine {
+ public:
+  /// Collective. Throws InputError on every rank if their configs or models differ.
+  Engine(const World& world, const Config& config, const Model& model, EngineOptions options = {});
+  Engine(Engine&&) noexcept = default;
+  Engine& operator=(Engine&&) noexcept = default;
+
+  // The batch
+
+  /// Local. The number of this rank's next micro-batch, counted from 0 over all ranks and steps.
+  /// None when a short last round leaves this rank idle: it then gives no gradient, but still
+  /// opens the same scopes and calls step().
+  std::optional<std::int64_t> micro_batch() const;
+  /// Local. Samples in a micro-batch.
+  std::int64_t micro_batch_size() const;
+  /// Local. Over all ranks.
+  std::int64_t micro_batches_per_step() const;
+  /// Local. What to multiply the loss by before the backward pass: 1, except under FP16.
+  double loss_scale() const;
+
+  // Weights
+
+  /// Collective at stage 3, and otherwise local.
+  [[nodiscard]] Scope forward(const Unit& unit, Stream stream = {});
+  [[nodiscard]] Scope backward(const Unit& unit, Stream stream = {});
+  /// Collective at stage 3. The whole model, so that one rank can sample alone.
+  [[nodiscard]] Scope gather_all(Stream stream = {});
+  /// Local. Below stage 3 this needs no scope, and the address never changes. At stage 3 it throws
+  /// unless the parameter is kept gathered or is in an open scope.
+  ConstView weights(Parameter parameter) const;
+
+  // Gradients, of the undivided loss of one micro-batch. Each of these may wait for peers.
+
+  /// Local. Lends the buffer to write a gradient into.
+  [[nodiscard]] Gradient gradient(Parameter parameter, Fill fill = Fill::zeros, Stream stream = {});
+  /// Local. The hook: the gradient is reduced, added and released, in its turn.
+  void gradient_ready(Gradient gradient, Stream stream = {});
+  /// Local. The hook, for a buffer of the caller's. `release` is called once work on `stream` may
+  /// reuse the buffer: before step() returns, and at once if this call throws.
+  void gradient_ready(Parameter parameter, const ConstView& gradient, std::function<void()> release,
+                      Stream stream = {});
+  /// Local. Says early that this rank has no gradient for it, so that later ones need not wait.
+  void gradient_unused(Parameter parameter);
+
+  // The step
+
+  /// Collective. Ends a micro-batch, and at a boundary updates the weights.
+  StepResult step(const StepOptions& options = {});
+  /// Collective. The first half of step(). At a boundary it returns the gradient's norm, and
+  /// apply() or discard() must follow.
+  std::optional<double> finish_gradients(const StepOptions& options = {});
+  /// Collective.
+  StepResult apply(Stream stream = {});
+  StepResult discard();
+  /// Local, with the same value on every rank. Takes the place of the config's rate and schedule.
+  void set_learning_rate(double lr);
+
+  // Whole tensors, in FP32 on the host
+
+  /// Collective. Every rank gets all the values. Local for a rank-local parameter.
+  void read(Parameter parameter, Field field, std::span<float> values);
+  /// Collective, with the same values on every rank. Local for a rank-local parameter.
+  void write(Parameter parameter, Field field, std::span<const float> values);
+
+  // Each of these is local.
+
+  /// The ranks that share this rank's tensor slices, and those that share its micro-batch.
+  const World& data_group() const;
+  const World& tensor_group() const;
+  Progress progress() const;
+  MemoryReport memory() const;
+  TimeReport times() const;
+
+ private:
+  friend struct Runtime;
+
+  std::shared_ptr<Runtime> runtime_;
+};
+
+}  // namespace zerort
