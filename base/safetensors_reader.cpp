@@ -1,0 +1,104 @@
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "base/fail.hpp"
+#include "base/json_node.hpp"
+#include "base/safetensors_header.hpp"
+
+namespace zerort {
+
+struct SafetensorsReader::State {
+  struct Entry {
+    StoredTensor stored;
+    std::size_t file;
+  };
+
+  std::string origin;
+  std::vector<File> files;
+  std::map<std::string, Entry, std::less<>> entries;
+  std::vector<TensorInfo> tensors;
+
+  void add_file(const std::filesystem::path& path) {
+    files.push_back(File::open(path));
+    for (StoredTensor& tensor : read_safetensors_header(files.back())) {
+      const std::string name = tensor.info.name;
+      const auto [entry, added] = entries.emplace(name, Entry{std::move(tensor), files.size() - 1});
+      if (!added) {
+        fail("{}: {} is in {} too", path.string(), name, files[entry->second.file].path().string());
+      }
+    }
+  }
+
+  void add_index(const std::filesystem::path& path) {
+    const JsonNode index = JsonNode::parse(File::open(path).read_text(kMostJsonBytes), origin);
+    std::map<std::string, std::size_t> shards;
+    for (const JsonNode& place : index["weight_map"].members()) {
+      const std::string& shard = place.text();
+      if (shard.find('/') != std::string::npos) place.refuse("must name a file beside the index");
+      if (shards.emplace(shard, files.size()).second) add_file(path.parent_path() / shard);
+      const auto entry = entries.find(place.key());
+      if (entry == entries.end() || entry->second.file != shards[shard]) {
+        place.refuse(fmt::format("is not in {}", shard));
+      }
+    }
+  }
+
+  const Entry* find(std::string_view name) const {
+    const auto entry = entries.find(name);
+    if (entry == entries.end()) return nullptr;
+    if (const std::string& type = entry->second.stored.foreign_type; !type.empty()) {
+      fail("{}: {} is of type {}, which zerort does not read", origin, name, type);
+    }
+    return &entry->second;
+  }
+};
+
+SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) {
+  auto state = std::make_shared<State>();
+  state->origin = path.string();
+  if (path.extension() == ".json") {
+    state->add_index(path);
+  } else {
+    state->add_file(path);
+  }
+  for (const auto& [name, entry] : state->entries) {
+    if (entry.stored.foreign_type.empty()) state->tensors.push_back(entry.stored.info);
+  }
+  state_ = std::move(state);
+}
+
+std::span<const TensorInfo> SafetensorsReader::tensors() const { return state_->tensors; }
+
+const TensorInfo* SafetensorsReader::find(std::string_view name) const {
+  const State::Entry* entry = state_->find(name);
+  return entry ? &entry->stored.info : nullptr;
+}
+
+void SafetensorsReader::read(std::string_view name, const View& values, std::int64_t first) const {
+  const State::Entry* entry = state_->find(name);
+  if (!entry) fail("{}: it has no tensor {}", state_->origin, name);
+  const TensorInfo& info = entry->stored.info;
+  if (values.device() != DeviceKind::cpu || !converts(info.type, values.type())) {
+    fail("{}: {} is {}, and cannot be read as {} on {}", state_->origin, name, name_of(info.type),
+         name_of(values.type()), name_of(values.device()));
+  }
+  if (first < 0 || first > info.shape.elements() - values.elements()) {
+    fail("{}: {} has {} elements, so {} cannot be read from element {}", state_->origin, name,
+         info.shape.elements(), values.elements(), first);
+  }
+
+  const File& file = state_->files[entry->file];
+  const std::int64_t offset = entry->stored.offset + bytes_of(info.type, first);
+  if (info.type == values.type()) return file.read(offset, bytes_in(values));
+
+  constexpr std::int64_t kStep = 1 << 16;  // Small enough to be converted while it is in cache.
+  std::vector<float> staging(static_cast<std::size_t>(std::min(kStep, values.elements())));
+  for (std::int64_t done = 0; done < values.elements(); done += kStep) {
+    const View stored(staging.data(), info.type, {std::min(kStep, values.elements() - done)});
+    file.read(offset + bytes_of(info.type, done), bytes_in(stored));
+    convert(stored, part_of(values, done, stored.elements()));
+  }
+}
+
+}  // namespace zerort
