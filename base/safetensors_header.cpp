@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/fail.hpp"
+#include "base/file_views.hpp"
 #include "base/json_node.hpp"
 
 namespace zerort {

@@ -34,29 +34,4 @@ std::string safetensors_header(std::span<const TensorInfo> tensors);
 std::string_view safetensors_name(DType type);
 std::optional<DType> safetensors_type(std::string_view name);
 
-inline std::int64_t bytes_of(DType type, std::int64_t elements) {
-  return static_cast<std::int64_t>(size_of(type)) * elements;
-}
-
-/// Whether values of one type can be read or written as the other.
-constexpr bool converts(DType from, DType to) {
-  return from == to || (from <= DType::f16 && to <= DType::f16);
-}
-
-/// Elements `first` to `first + count` of a view, flattened.
-template <class Void>
-BasicView<Void> part_of(const BasicView<Void>& view, std::int64_t first, std::int64_t count) {
-  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
-  Byte* address = static_cast<Byte*>(view.address()) + bytes_of(view.type(), first);
-  return {address, view.type(), {count}, view.device()};
-}
-
-inline std::span<std::byte> bytes_in(const View& view) {
-  return {static_cast<std::byte*>(view.address()), view.bytes()};
-}
-
-inline std::span<const std::byte> bytes_in(const ConstView& view) {
-  return {static_cast<const std::byte*>(view.address()), view.bytes()};
-}
-
 }  // namespace zerort

@@ -1,8 +1,8 @@
-#include <algorithm>
 #include <map>
 #include <utility>
 
 #include "base/fail.hpp"
+#include "base/file_views.hpp"
 #include "base/json_node.hpp"
 #include "base/safetensors_header.hpp"
 
@@ -17,7 +17,7 @@ struct SafetensorsReader::State {
   std::string origin;
   std::vector<File> files;
   std::map<std::string, Entry, std::less<>> entries;
-  std::vector<TensorInfo> tensors;
+  std::vector<std::string> names;
 
   void add_file(const std::filesystem::path& path) {
     files.push_back(File::open(path));
@@ -62,13 +62,11 @@ SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) {
   } else {
     state->add_file(path);
   }
-  for (const auto& [name, entry] : state->entries) {
-    if (entry.stored.foreign_type.empty()) state->tensors.push_back(entry.stored.info);
-  }
+  for (const auto& [name, entry] : state->entries) state->names.push_back(name);
   state_ = std::move(state);
 }
 
-std::span<const TensorInfo> SafetensorsReader::tensors() const { return state_->tensors; }
+std::span<const std::string> SafetensorsReader::names() const { return state_->names; }
 
 const TensorInfo* SafetensorsReader::find(std::string_view name) const {
   const State::Entry* entry = state_->find(name);
@@ -90,15 +88,9 @@ void SafetensorsReader::read(std::string_view name, const View& values, std::int
 
   const File& file = state_->files[entry->file];
   const std::int64_t offset = entry->stored.offset + bytes_of(info.type, first);
-  if (info.type == values.type()) return file.read(offset, bytes_in(values));
-
-  constexpr std::int64_t kStep = 1 << 16;  // Small enough to be converted while it is in cache.
-  std::vector<float> staging(static_cast<std::size_t>(std::min(kStep, values.elements())));
-  for (std::int64_t done = 0; done < values.elements(); done += kStep) {
-    const View stored(staging.data(), info.type, {std::min(kStep, values.elements() - done)});
-    file.read(offset + bytes_of(info.type, done), bytes_in(stored));
-    convert(stored, part_of(values, done, stored.elements()));
-  }
+  read_converted(info.type, values, [&](std::int64_t done, std::span<std::byte> bytes) {
+    file.read(offset + done, bytes);
+  });
 }
 
 }  // namespace zerort

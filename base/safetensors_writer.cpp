@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "base/fail.hpp"
+#include "base/file_views.hpp"
 #include "base/safetensors_header.hpp"
 
 namespace zerort {
@@ -28,10 +29,11 @@ struct SafetensorsWriter::State {
 
   void append_as(DType type, const ConstView& values) {
     if (type == values.type()) return file.append(bytes_in(values));
-    constexpr std::int64_t kStep = 1 << 16;  // Small enough to be written while it is in cache.
-    std::vector<float> staging(static_cast<std::size_t>(std::min(kStep, values.elements())));
-    for (std::int64_t done = 0; done < values.elements(); done += kStep) {
-      const View stored(staging.data(), type, {std::min(kStep, values.elements() - done)});
+    std::vector<float> staging(
+        static_cast<std::size_t>(std::min(kCachedElements, values.elements())));
+    for (std::int64_t done = 0; done < values.elements(); done += kCachedElements) {
+      const View stored(staging.data(), type,
+                        {std::min(kCachedElements, values.elements() - done)});
       convert(part_of(values, done, stored.elements()), stored);
       file.append(bytes_in(stored));
     }

@@ -27,9 +27,9 @@ class ZERORT_API SafetensorsReader {
   /// A header may have 100,000,000 bytes, and each size in it is checked against the file.
   explicit SafetensorsReader(const std::filesystem::path& path);
 
-  /// Sorted by name. Tensors of a type that DType lacks are left out, and asking for one throws.
-  std::span<const TensorInfo> tensors() const;
-  /// Null if there is no such tensor.
+  /// Sorted.
+  std::span<const std::string> names() const;
+  /// Null if there is no such tensor. Throws for one whose type DType lacks, such as BOOL.
   const TensorInfo* find(std::string_view name) const;
   /// Fills a host view with the tensor's elements from `first` on, converting among f32, bf16 and
   /// f16.

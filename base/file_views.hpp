@@ -1,0 +1,60 @@
+// Between typed views and the bytes of files.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <type_traits>
+#include <vector>
+
+#include "zerort/view.hpp"
+
+namespace zerort {
+
+/// Few enough elements that they are still in the core's cache when the next pass wants them.
+constexpr std::int64_t kCachedElements = 1 << 16;
+
+inline std::int64_t bytes_of(DType type, std::int64_t elements) {
+  return static_cast<std::int64_t>(size_of(type)) * elements;
+}
+
+constexpr bool is_parameter_type(DType type) {
+  return type == DType::f32 || type == DType::bf16 || type == DType::f16;
+}
+
+/// Whether values of one type can be read or written as the other.
+constexpr bool converts(DType from, DType to) {
+  return from == to || (is_parameter_type(from) && is_parameter_type(to));
+}
+
+/// Elements `first` to `first + count` of a view, flattened.
+template <class Void>
+BasicView<Void> part_of(const BasicView<Void>& view, std::int64_t first, std::int64_t count) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+  Byte* address = static_cast<Byte*>(view.address()) + bytes_of(view.type(), first);
+  return {address, view.type(), {count}, view.device()};
+}
+
+inline std::span<std::byte> bytes_in(const View& view) {
+  return {static_cast<std::byte*>(view.address()), view.bytes()};
+}
+
+inline std::span<const std::byte> bytes_in(const ConstView& view) {
+  return {static_cast<const std::byte*>(view.address()), view.bytes()};
+}
+
+/// Fills a host view from elements of type `stored`, which `read(byte_offset, bytes)` supplies.
+template <class Read>
+void read_converted(DType stored, const View& values, Read read) {
+  if (stored == values.type()) return read(0, bytes_in(values));
+  const std::int64_t total = values.elements();
+  std::vector<float> staging(static_cast<std::size_t>(std::min(kCachedElements, total)));
+  for (std::int64_t done = 0; done < total; done += kCachedElements) {
+    const View raw(staging.data(), stored, {std::min(kCachedElements, total - done)});
+    read(bytes_of(stored, done), bytes_in(raw));
+    convert(raw, part_of(values, done, raw.elements()));
+  }
+}
+
+}  // namespace zerort
