@@ -20,6 +20,7 @@ struct ZeroSettings {
   std::int64_t max_live_parameters = 1'000'000'000;
   /// Unset, communication overlaps wherever that gains time: on a GPU, and between hosts.
   std::optional<bool> overlap_comm;
+  /// As the config asks. On the CPU there is nowhere to offload to.
   bool offload_optimizer = false;
   bool offload_param = false;
 };
@@ -41,14 +42,54 @@ struct OptimizerSettings {
   bool nesterov = false;
   double max_coeff = 10;
   double min_coeff = 0.01;
+  /// Both are set under Muon, whose betas and eps are those of the parameters left to AdamW.
   std::optional<double> muon_lr;
   std::optional<double> adam_lr;
 };
 
-enum class ScheduleType : std::uint8_t { constant };
+enum class ScheduleType : std::uint8_t {
+  constant,
+  warmup,
+  warmup_decay,
+  warmup_cosine,
+  one_cycle,
+  range_test
+};
+enum class WarmupType : std::uint8_t { log, linear };
+
+struct OneCycleSettings {
+  double min_lr = 0;
+  double max_lr = 0;
+  std::int64_t first_step_size = 2000;
+  std::optional<std::int64_t> second_step_size;  ///< Unset, as the first.
+  std::int64_t first_stair_count = 0;
+  std::optional<std::int64_t> second_stair_count;  ///< Unset, as the first.
+  std::int64_t decay_step_size = 0;
+  double decay_lr_rate = 0;
+  bool cycle_momentum = true;
+  double min_momentum = 0.8;
+  double max_momentum = 0.9;
+  double decay_momentum_rate = 0;
+};
+
+struct RangeTestSettings {
+  double min_lr = 1e-3;
+  std::int64_t step_size = 2000;
+  double step_rate = 1;
+  bool staircase = false;
+};
 
 struct ScheduleSettings {
   ScheduleType type = ScheduleType::constant;
+  WarmupType warmup_type = WarmupType::log;
+  std::int64_t warmup_num_steps = 1000;
+  std::int64_t total_num_steps = 0;
+  double warmup_min_lr = 0;
+  std::optional<double> warmup_max_lr;  ///< Unset, the optimizer's rate.
+  double warmup_min_ratio = 0;
+  double cos_min_ratio = 1e-4;
+  OneCycleSettings one_cycle;
+  RangeTestSettings range_test;
 };
 
 struct LossScaleSettings {
@@ -56,6 +97,7 @@ struct LossScaleSettings {
   int initial_scale_power = 16;
   std::int64_t loss_scale_window = 1000;
   std::int64_t hysteresis = 2;
+  bool consecutive_hysteresis = false;
   double min_loss_scale = 1;
 };
 
@@ -112,5 +154,8 @@ struct BatchSizes {
 /// Throws InputError if the batch sizes, or the tensor-parallel size, cannot hold on `world_size`
 /// ranks.
 BatchSizes resolve_batch(const Settings& settings, int world_size);
+
+/// The number of ranks that three batch sizes imply; with fewer, one data-parallel rank's worth.
+int implied_world_size(const Settings& settings);
 
 }  // namespace zerort

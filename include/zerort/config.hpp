@@ -10,7 +10,7 @@
 
 namespace zerort {
 
-struct Settings;
+struct Resolution;
 
 /// A DeepSpeed `ds_config.json`. Every call is local, and throws InputError for a bad file or
 /// value.
@@ -25,9 +25,10 @@ class ZERORT_API Config {
   /// `origin` stands for the file's name in messages.
   static Config parse(std::string_view text, std::string_view origin = "config");
 
-  /// Sets a key, whatever the file says.
+  /// Sets a key or replaces a block, whatever the file says; "null" removes it.
   Config& set(std::string_view key, std::string_view value);
-  /// Gives the program's value for a key that the file leaves out or sets to "auto".
+  /// Gives the program's value for a key that the file leaves out or sets to "auto". A whole
+  /// block, such as "optimizer", fills only the "auto" keys of a file that has that block.
   Config& supply(std::string_view key, std::string_view value);
 
   int stage() const;
@@ -39,7 +40,7 @@ class ZERORT_API Config {
 
  private:
   struct Source;
-  friend Settings settings_of(const Config& config);
+  friend Resolution resolve(const Config& config);
 
   std::shared_ptr<const Source> source_;
 };

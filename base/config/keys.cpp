@@ -1,0 +1,184 @@
+// The keys of batches, precision, ZeRO, reduction and logging, and the other names of keys.
+#include "base/config/keys.hpp"
+
+#include "base/config/key_rows.hpp"
+
+namespace zerort::cfg {
+namespace rows {
+namespace {
+
+template <auto Member>
+constexpr Key::Store kZero = into<&Settings::zero, Member>;
+template <auto Member>
+constexpr Key::Store kScaling = into<&Settings::fp16, Member>;
+template <auto Member>
+constexpr Key::Store kReduction = into<&Settings::reduction, Member>;
+
+template <DType Enabled>
+void store_model_type(Settings& settings, const Value& value) {
+  if (value.integer != 0) settings.dtype = Enabled;
+}
+
+constexpr Type kDataType = choice("fp32 bf16 fp16");
+constexpr Condition kFp16{"fp16.enabled", "true"};
+constexpr Condition kSharded{"zero_optimization.stage", "1 2 3"};
+constexpr Condition kStage3{"zero_optimization.stage", "3"};
+constexpr Condition kAverageBefore{"zerort.reduction.average", "before"};
+constexpr std::string_view kNoNvme = "NVMe offload is not implemented; cpu offload is";
+
+// clang-format off
+constexpr Row kEngineRows[] = {
+    honoured("train_batch_size", integer(1), "", into<&Settings::train_batch_size>,
+             "Samples in a step, over all ranks. Two of the three batch sizes give the third."),
+    honoured("train_micro_batch_size_per_gpu", integer(1), "", into<&Settings::micro_batch_size>,
+             "Samples in one forward and backward pass on one rank; 1 if nothing else fixes it."),
+    honoured("gradient_accumulation_steps", integer(1), "", into<&Settings::accumulation_steps>,
+             "Micro-batches in a step on each rank; 1 if nothing else fixes it."),
+    honoured("gradient_clipping", kReal, "1", into<&Settings::gradient_clipping>,
+             "The largest global gradient norm; 0 turns clipping off."),
+    honoured("steps_per_print", kCount, "", into<&Settings::steps_per_print>,
+             "Log progress every so many steps; never if left out or 0."),
+    honoured("wall_clock_breakdown", kFlag, "false", into<&Settings::wall_clock_breakdown>,
+             "Log the time spent in each phase of a step."),
+
+    honoured("bf16.enabled", kFlag, "false", store_model_type<DType::bf16>,
+             "Weights and gradients are BF16. With neither this nor fp16 they are FP32."),
+    honoured("bf16.immediate_grad_update", kFlag, "true", into<&Settings::immediate_grad_update>,
+             "Add each gradient into FP32 as soon as it is ready. False holds them until the "
+             "backward pass ends: the same bits, more memory."),
+    honoured("fp16.enabled", kFlag, "false", store_model_type<DType::f16>,
+             "Weights and gradients are FP16, and the loss is scaled."),
+    honoured("fp16.loss_scale", {.kind = Type::Kind::real, .high = 1e38}, "0",
+             kScaling<&LossScaleSettings::loss_scale>,
+             "A fixed loss scale, or 0 for a dynamic one.").needing(kFp16),
+    honoured("fp16.initial_scale_power", integer(0, 127), "16",
+             kScaling<&LossScaleSettings::initial_scale_power>,
+             "A dynamic scale starts at 2 to this power.").needing(kFp16),
+    honoured("fp16.loss_scale_window", kPositiveCount, "1000",
+             kScaling<&LossScaleSettings::loss_scale_window>,
+             "The scale doubles after this many steps without an overflow.").needing(kFp16),
+    honoured("fp16.hysteresis", kCount, "2", kScaling<&LossScaleSettings::hysteresis>,
+             "The scale halves from this overflow on, counted since it last doubled.")
+        .needing(kFp16),
+    honoured("fp16.consecutive_hysteresis", kFlag, "false",
+             kScaling<&LossScaleSettings::consecutive_hysteresis>,
+             "Restart that count after every step without an overflow.").needing(kFp16),
+    honoured("fp16.min_loss_scale", kReal, "1", kScaling<&LossScaleSettings::min_loss_scale>,
+             "The lowest scale; an overflow there is an error.").needing(kFp16),
+
+    honoured("zero_optimization.stage", integer(0, 3), "0", kZero<&ZeroSettings::stage>,
+             "What is sharded: nothing (0), optimizer state (1), gradients too (2), weights too (3)."),
+    honoured("zero_optimization.reduce_bucket_size", kSize, "5e8",
+             kZero<&ZeroSettings::reduce_bucket_size>,
+             "At most this many elements are reduced at once; the engine may pick fewer."),
+    honoured("zero_optimization.overlap_comm", kFlag, "", kZero<&ZeroSettings::overlap_comm>,
+             "Communicate while the caller computes. Left out, wherever that gains time: on a GPU, "
+             "and between hosts."),
+    honoured("zero_optimization.stage3_prefetch_bucket_size", kSize, "5e7",
+             kZero<&ZeroSettings::prefetch_bucket_size>,
+             "At most this many elements are gathered ahead of their use.").needing(kStage3),
+    honoured("zero_optimization.stage3_param_persistence_threshold", kSize, "1e5",
+             kZero<&ZeroSettings::param_persistence_threshold>,
+             "Parameters of up to this many elements stay gathered.").needing(kStage3),
+    honoured("zero_optimization.stage3_model_persistence_threshold", kSize, "9223372036854775807",
+             kZero<&ZeroSettings::model_persistence_threshold>,
+             "At most this many elements stay gathered in that way.").needing(kStage3),
+    honoured("zero_optimization.stage3_max_live_parameters", kSize, "1e9",
+             kZero<&ZeroSettings::max_live_parameters>,
+             "Prefetching stops at this many gathered elements.").needing(kStage3),
+    honoured("zero_optimization.offload_optimizer.device", choice("none cpu"), "none",
+             kZero<&ZeroSettings::offload_optimizer>,
+             "With cpu, a GPU's optimizer state lives in host memory.")
+        .needing(kSharded).refusing("nvme", kNoNvme),
+    honoured("zero_optimization.offload_param.device", choice("none cpu"), "none",
+             kZero<&ZeroSettings::offload_param>,
+             "With cpu, a GPU's weight shards live in host memory.")
+        .needing(kStage3).refusing("nvme", kNoNvme),
+
+    honoured("tensor_parallel.autotp_size", integer(0), "0", into<&Settings::tensor_parallel_size>,
+             "Ranks in a tensor-parallel group; it must divide the world. 0 and 1 are off."),
+    honoured("tensor_parallel.tp_overlap_comm", kFlag, "false",
+             into<&Settings::tensor_parallel_overlap>,
+             "All-reduce a layer's input gradient while its weight gradient is computed."),
+
+    honoured("zerort.device", choice("cpu cuda"), "cpu", into<&Settings::device>,
+             "Where to train, for programs that can do both."),
+    honoured("zerort.timeout_seconds", {.kind = Type::Kind::real, .high = 1e9, .excludes_low = true},
+             "600", into<&Settings::timeout_seconds>, "The longest wait for a peer."),
+    honoured("zerort.profile", kText, R"("")", into<&Settings::profile_path>,
+             "A path prefix for a memory report and a trace; empty is off."),
+    honoured("zerort.reduction.algorithm", choice("auto ordered hierarchical native"), "auto",
+             kReduction<&ReductionSettings::algorithm>,
+             "How gradients are summed: in a fixed order (ordered), within each host first "
+             "(hierarchical), or by NCCL or MPI (native). Auto is ordered on one host and "
+             "hierarchical on several."),
+    honoured("zerort.reduction.average", choice("auto after before in_collective tokens"), "auto",
+             kReduction<&ReductionSettings::average>,
+             "When the sum is divided: once, in the update (after), ahead of the sum (before), by "
+             "the collective (in_collective), or by the total of the counts given with the "
+             "gradients (tokens). Auto is after, except under native. Before and in_collective "
+             "need native."),
+
+    honoured("communication_data_type", kDataType, "",
+             kReduction<&ReductionSettings::communication_type>,
+             "The wire's type under native reduction, and at stages 0 and 1."),
+    honoured("gradient_allreduce_op", choice("mean sum"), "mean",
+             kReduction<&ReductionSettings::sum_over_ranks>,
+             "With sum, gradients add up over ranks, but are still averaged over accumulation."),
+    honoured("prescale_gradients", kFlag, "false", kReduction<&ReductionSettings::prescale_gradients>,
+             "Multiply by 1/N, then sum.").needing(kAverageBefore),
+    honoured("gradient_predivide_factor", kPositiveReal, "1",
+             kReduction<&ReductionSettings::predivide_factor>,
+             "With f: multiply by 1/f, sum, then multiply by f/N.").needing(kAverageBefore),
+};
+// clang-format on
+
+}  // namespace
+
+std::span<const Row> engine_rows() { return kEngineRows; }
+
+}  // namespace rows
+
+std::span<const Key> all_keys() {
+  static const std::vector<Key> keys = [] {
+    std::vector<Key> joined;
+    for (const auto part : {rows::engine_rows(), rows::optimizer_rows(), rows::foreign_rows()}) {
+      joined.insert(joined.end(), part.begin(), part.end());
+    }
+    return joined;
+  }();
+  return keys;
+}
+
+std::span<const Alias> all_aliases() {
+  // clang-format off
+  static constexpr Alias kAliases[] = {
+      {"bfloat16", "bf16"},
+      {"optimizer.params.max_grad_norm", "gradient_clipping"},
+      {"zero_optimization.cpu_offload", "zero_optimization.offload_optimizer.device", "none cpu"},
+      {"zero_optimization.cpu_offload_param", "zero_optimization.offload_param.device", "none cpu"},
+      {"zero_optimization.cpu_offload_params", "zero_optimization.offload_param.device", "none cpu"},
+      {"zero_optimization.prefetch_bucket_size", "zero_optimization.stage3_prefetch_bucket_size"},
+      {"zero_optimization.param_persistence_threshold",
+       "zero_optimization.stage3_param_persistence_threshold"},
+      {"zero_optimization.model_persistence_threshold",
+       "zero_optimization.stage3_model_persistence_threshold"},
+      {"zero_optimization.max_live_parameters", "zero_optimization.stage3_max_live_parameters"},
+      {"zero_optimization.max_reuse_distance", "zero_optimization.stage3_max_reuse_distance"},
+      {"zero_optimization.gather_16bit_weights_on_model_save",
+       "zero_optimization.stage3_gather_16bit_weights_on_model_save"},
+      {"zero_optimization.gather_fp16_weights_on_model_save",
+       "zero_optimization.stage3_gather_16bit_weights_on_model_save"},
+      {"zero_optimization.stage3_gather_fp16_weights_on_model_save",
+       "zero_optimization.stage3_gather_16bit_weights_on_model_save"},
+      {"zero_optimization.module_granularity_threshold",
+       "zero_optimization.stage3_module_granularity_threshold"},
+      {"zero_optimization.use_all_reduce_for_fetch_params",
+       "zero_optimization.stage3_use_all_reduce_for_fetch_params"},
+      {"zero_optimization.allgather_sequential", "zero_optimization.stage3_allgather_sequential"},
+  };
+  // clang-format on
+  return kAliases;
+}
+
+}  // namespace zerort::cfg

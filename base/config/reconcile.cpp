@@ -1,0 +1,172 @@
+// The rules that span several keys.
+#include <algorithm>
+
+#include "base/config/resolution.hpp"
+#include "base/fail.hpp"
+
+namespace zerort::cfg {
+namespace {
+
+[[noreturn]] void contradiction(const Resolution& config, std::string_view first,
+                                std::string_view second, std::string_view rule) {
+  fail("{} and {}; {}", config.find(first)->describe(), config.find(second)->describe(), rule);
+}
+
+/// Gives a key the value that other keys lead to.
+void derive(Resolution& config, std::string_view path, std::string_view json) {
+  Resolved& resolved = *config.find(path);
+  resolved.value = value_of(parse_value(json, path), resolved.key->type);
+  resolved.key->store(config.settings, *resolved.value);
+}
+
+void reconcile_batch_sizes(Resolution& config) {
+  Settings& settings = config.settings;
+  // What the program supplies never makes a third size that contradicts the config's own.
+  const auto withdraw = [&](std::string_view path, std::optional<std::int64_t>& size) {
+    Resolved& resolved = *config.find(path);
+    if (resolved.supplied && settings.train_batch_size && settings.micro_batch_size &&
+        settings.accumulation_steps) {
+      resolved = {.key = resolved.key, .was_auto = resolved.was_auto, .in_effect = true};
+      size.reset();
+    }
+  };
+  withdraw("train_batch_size", settings.train_batch_size);
+  withdraw("gradient_accumulation_steps", settings.accumulation_steps);
+  withdraw("train_micro_batch_size_per_gpu", settings.micro_batch_size);
+
+  if (config.find("train_micro_batch_size_per_gpu")->was_auto && !settings.micro_batch_size &&
+      !(settings.train_batch_size && settings.accumulation_steps)) {
+    derive(config, "train_micro_batch_size_per_gpu", "1");
+  }
+  if (config.find("gradient_accumulation_steps")->was_auto && !settings.accumulation_steps &&
+      !(settings.train_batch_size && settings.micro_batch_size)) {
+    derive(config, "gradient_accumulation_steps", "1");
+  }
+}
+
+void reconcile_precision(Resolution& config) {
+  Resolved& bf16 = *config.find("bf16.enabled");
+  Resolved& fp16 = *config.find("fp16.enabled");
+  if (!bf16.is("true") || !fp16.is("true")) return;
+  if (bf16.supplied == fp16.supplied) {
+    contradiction(config, "bf16.enabled", "fp16.enabled", "only one of them can be true");
+  }
+  // The program's preference yields to the config's.
+  derive(config, bf16.supplied ? "bf16.enabled" : "fp16.enabled", "false");
+  config.settings.dtype = bf16.supplied ? DType::f16 : DType::bf16;
+}
+
+void reconcile_sharding(Resolution& config) {
+  Settings& settings = config.settings;
+  ZeroSettings& zero = settings.zero;
+  zero.reduce_bucket_size = std::max<std::int64_t>(1, zero.reduce_bucket_size);
+  zero.offload_optimizer = zero.offload_optimizer && zero.stage > 0;
+  zero.offload_param = zero.offload_param && zero.stage == 3;
+  if ((zero.offload_optimizer || zero.offload_param) && settings.device == DeviceKind::cpu) {
+    settings.notes.push_back(fmt::format(
+        "zero_optimization.{}: no effect when training on the CPU, where all is in host memory",
+        !zero.offload_param      ? "offload_optimizer"
+        : zero.offload_optimizer ? "offload_optimizer, zero_optimization.offload_param"
+                                 : "offload_param"));
+  }
+  settings.tensor_parallel_size = std::max(1, settings.tensor_parallel_size);
+  if (settings.tensor_parallel_overlap && settings.tensor_parallel_size == 1) {
+    settings.notes.emplace_back(
+        "tensor_parallel.tp_overlap_comm: no effect here; tensor_parallel.autotp_size is off");
+  }
+}
+
+void reconcile_reduction(Resolution& config) {
+  constexpr std::string_view kAlgorithm = "zerort.reduction.algorithm";
+  constexpr std::string_view kAverage = "zerort.reduction.average";
+  Settings& settings = config.settings;
+  const ReductionSettings& reduction = settings.reduction;
+  if (reduction.average == Averaging::before || reduction.average == Averaging::in_collective) {
+    if (reduction.algorithm == ReductionAlgorithm::automatic) derive(config, kAlgorithm, "native");
+    if (reduction.algorithm != ReductionAlgorithm::native) {
+      contradiction(config, kAverage, kAlgorithm,
+                    "that average needs the algorithm native or auto");
+    }
+  }
+  if (reduction.sum_over_ranks && reduction.average != Averaging::automatic &&
+      reduction.average != Averaging::after) {
+    contradiction(config, "gradient_allreduce_op", kAverage,
+                  "a sum over ranks needs the average after or auto");
+  }
+  if (reduction.communication_type && settings.zero.stage >= 2 &&
+      reduction.algorithm != ReductionAlgorithm::native) {
+    settings.notes.emplace_back(
+        "communication_data_type: no effect here; unless zerort.reduction.algorithm is native, "
+        "stages 2 and 3 send gradients as they are and sum them in FP32");
+  }
+}
+
+void reconcile_optimizer(Resolution& config) {
+  OptimizerSettings& optimizer = config.settings.optimizer;
+  if (optimizer.nesterov && optimizer.momentum == 0) {
+    contradiction(config, "optimizer.params.nesterov", "optimizer.params.momentum",
+                  "Nesterov's method needs a momentum above 0");
+  }
+  if (optimizer.nesterov && optimizer.dampening != 0) {
+    contradiction(config, "optimizer.params.nesterov", "optimizer.params.dampening",
+                  "Nesterov's method needs a dampening of 0");
+  }
+  if (optimizer.min_coeff > optimizer.max_coeff) {
+    contradiction(config, "optimizer.params.min_coeff", "optimizer.params.max_coeff",
+                  "the first must not exceed the second");
+  }
+  if (optimizer.type == OptimizerType::muon) {
+    const Resolved& lr = *config.find("optimizer.params.lr");
+    if (lr.entry && !config.find("optimizer.params.adam_lr")->entry) {
+      derive(config, "optimizer.params.adam_lr", lr.value->json);
+    }
+    optimizer.muon_lr = optimizer.muon_lr.value_or(optimizer.lr);
+  }
+
+  const Resolved* torch_adam = config.find("optimizer.params.torch_adam");
+  const Resolved& decay = *config.find("optimizer.params.weight_decay");
+  const bool decoupled = optimizer.type == OptimizerType::adamw ||
+                         (optimizer.type == OptimizerType::adam && optimizer.adam_w_mode);
+  if (torch_adam != nullptr && torch_adam->is("true") && decoupled && !decay.entry &&
+      !decay.was_auto) {
+    derive(config, "optimizer.params.weight_decay", "0.01");
+    config.settings.notes.emplace_back(
+        "optimizer.params.weight_decay is left out beside torch_adam, so it is PyTorch's 0.01");
+  }
+}
+
+void reconcile_schedule(Resolution& config) {
+  Settings& settings = config.settings;
+  const ScheduleSettings& schedule = settings.schedule;
+  Resolved* peak = config.find("scheduler.params.warmup_max_lr");
+  if (schedule.type == ScheduleType::warmup_decay && !peak->entry) {
+    settings.warnings.push_back(fmt::format(
+        "scheduler.params.warmup_max_lr is not given, so WarmupDecayLR peaks at {}, as in "
+        "DeepSpeed, whatever optimizer.params.lr ({}) says",
+        peak->value->json, settings.optimizer.lr));
+  }
+  // Each of Muon's two rates warms up to itself, which no one value says.
+  if (schedule.type == ScheduleType::warmup && !peak->entry && settings.optimizer.muon_lr) {
+    peak->value.reset();
+  }
+  const Resolved* total = config.find("scheduler.params.total_num_steps");
+  if (total != nullptr && total->value && schedule.total_num_steps < schedule.warmup_num_steps) {
+    settings.warnings.push_back(
+        fmt::format("{}, fewer than the {} of scheduler.params.warmup_num_steps", total->describe(),
+                    schedule.warmup_num_steps));
+  }
+}
+
+}  // namespace
+
+void reconcile(Resolution& resolution) {
+  reconcile_batch_sizes(resolution);
+  reconcile_precision(resolution);
+  reconcile_sharding(resolution);
+  reconcile_reduction(resolution);
+  reconcile_optimizer(resolution);
+  reconcile_schedule(resolution);
+  if (resolution.settings.steps_per_print == 0) resolution.settings.steps_per_print.reset();
+}
+
+}  // namespace zerort::cfg

@@ -1,0 +1,153 @@
+#include "base/config/text.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <cstdint>
+#include <numeric>
+
+#include "base/fail.hpp"
+
+namespace zerort::cfg {
+namespace {
+
+using namespace std::string_view_literals;
+
+struct Encoding {
+  std::size_t width = 1;
+  bool big_endian = false;
+};
+
+/// A config starts with a byte-order mark or an ASCII character, and either gives the encoding
+/// away.
+Encoding encoding_of(std::string_view bytes) {
+  if (bytes.size() >= 4 && bytes.substr(2, 2) == "\0\0"sv) return {4, false};
+  if (bytes.starts_with("\0\0"sv)) return {4, true};
+  if (bytes.starts_with("\xFE\xFF") || bytes.starts_with('\0')) return {2, true};
+  if (bytes.starts_with("\xFF\xFE") || (bytes.size() >= 2 && bytes[1] == '\0')) return {2, false};
+  return {};
+}
+
+void append_utf8(std::string& text, std::uint32_t code) {
+  if (code < 0x80) {
+    text += static_cast<char>(code);
+    return;
+  }
+  const int continuations = code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
+  text += static_cast<char>((0xFF80U >> continuations) | (code >> (6 * continuations)));
+  for (int i = continuations - 1; i >= 0; --i) {
+    text += static_cast<char>(0x80 | ((code >> (6 * i)) & 0x3F));
+  }
+}
+
+std::string wide_to_utf8(std::string_view bytes, Encoding encoding, std::string_view origin) {
+  const auto unit_at = [&](std::size_t at) {
+    if (at + encoding.width > bytes.size()) {
+      fail("{}: the file is not text, or ends in the middle of a UTF-{} character", origin,
+           8 * encoding.width);
+    }
+    std::uint32_t unit = 0;
+    for (std::size_t i = 0; i < encoding.width; ++i) {
+      const std::size_t byte = encoding.big_endian ? i : encoding.width - 1 - i;
+      unit = unit << 8 | static_cast<unsigned char>(bytes[at + byte]);
+    }
+    return unit;
+  };
+  std::string text;
+  for (std::size_t at = 0; at < bytes.size(); at += encoding.width) {
+    std::uint32_t code = unit_at(at);
+    if (code >> 10 == 0xD800 >> 10 && unit_at(at + encoding.width) >> 10 == 0xDC00 >> 10) {
+      at += encoding.width;
+      code = 0x10000 + ((code & 0x3FF) << 10 | (unit_at(at) & 0x3FF));
+    }
+    if (code > 0x10FFFF) fail("{}: the file is not text", origin);
+    append_utf8(text, code);
+  }
+  return text;
+}
+
+char lower_case(char c) { return c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c; }
+
+}  // namespace
+
+std::string decode_text(std::string_view bytes, std::string_view origin) {
+  const Encoding encoding = encoding_of(bytes);
+  const std::string utf8 =
+      encoding.width == 1 ? std::string(bytes) : wide_to_utf8(bytes, encoding, origin);
+  if (utf8.find('\0') != std::string::npos) fail("{}: the file is not text", origin);
+
+  std::string text;
+  text.reserve(utf8.size());
+  for (std::size_t at = utf8.starts_with("\xEF\xBB\xBF") ? 3 : 0; at < utf8.size(); ++at) {
+    if (utf8[at] != '\r') {
+      text += utf8[at];
+    } else if (utf8[at + 1] != '\n') {
+      text += '\n';
+    }
+  }
+  return text;
+}
+
+std::optional<double> parse_number(std::string_view text) {
+  if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
+  if (text.starts_with('_') || text.ends_with('_')) return std::nullopt;
+  std::string digits(text);
+  std::erase(digits, '_');
+  double number = 0;
+  const char* const end = digits.data() + digits.size();
+  const auto [stop, error] = std::from_chars(digits.data(), end, number);
+  if (error != std::errc() || stop != end) return std::nullopt;
+  return number;
+}
+
+std::string_view trimmed(std::string_view text) {
+  const std::size_t first = text.find_first_not_of(" \t\n");
+  if (first == std::string_view::npos) return {};
+  return text.substr(first, text.find_last_not_of(" \t\n") - first + 1);
+}
+
+bool equal_ignoring_case(std::string_view left, std::string_view right) {
+  return std::ranges::equal(left, right, {}, lower_case, lower_case);
+}
+
+std::vector<std::string_view> words_of(std::string_view list) {
+  std::vector<std::string_view> words;
+  while (!list.empty()) {
+    words.push_back(list.substr(0, list.find(' ')));
+    list.remove_prefix(std::min(list.size(), words.back().size() + 1));
+  }
+  return words;
+}
+
+std::string either_of(std::span<const std::string_view> words) {
+  std::string text;
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    if (i > 0) text += i + 1 == words.size() ? " or " : ", ";
+    text += words[i];
+  }
+  return text;
+}
+
+std::string excerpt(std::string_view text) {
+  constexpr std::size_t kLongest = 96;
+  std::string shown(text.substr(0, kLongest));
+  for (char& c : shown) {
+    if (static_cast<unsigned char>(c) < ' ' || c == '\x7F') c = '?';
+  }
+  return text.size() > kLongest ? shown + "..." : shown;
+}
+
+std::size_t edit_distance(std::string_view left, std::string_view right) {
+  std::vector<std::size_t> row(right.size() + 1);
+  std::iota(row.begin(), row.end(), std::size_t{0});
+  for (const char c : left) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t i = 0; i < right.size(); ++i) {
+      const std::size_t changed = diagonal + (lower_case(c) == lower_case(right[i]) ? 0 : 1);
+      diagonal = row[i + 1];
+      row[i + 1] = std::min({changed, diagonal + 1, row[i] + 1});
+    }
+  }
+  return row.back();
+}
+
+}  // namespace zerort::cfg

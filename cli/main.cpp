@@ -1,0 +1,73 @@
+// The `zerort` command. This is the only file that includes the argument parser.
+#include <CLI/CLI.hpp>
+#include <climits>
+#include <cstdio>
+#include <exception>
+#include <memory>
+
+#include "base/fail.hpp"
+#include "cli/commands.hpp"
+
+namespace zerort::cli {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kBadInput = 2;
+
+void add_config_options(CLI::App& command, ConfigArguments& arguments) {
+  command.add_option("CONFIG", arguments.file, "A DeepSpeed config file")->required();
+  command.add_option("--set", arguments.assignments, "Set a key, whatever the file says")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+}
+
+void add_check(CLI::App& app) {
+  const auto arguments = std::make_shared<CheckArguments>();
+  CLI::App& command = *app.add_subcommand("check", "Show the settings that a config resolves to");
+  add_config_options(command, arguments->config);
+  command
+      .add_option_function<int>(
+          "--ranks", [arguments](int ranks) { arguments->ranks = ranks; },
+          "The number of ranks; by default, what the batch sizes imply")
+      ->check(CLI::Range(1, INT_MAX));
+  command.add_flag("--json", arguments->json, "Print the settings as a config");
+  command.callback([arguments] { check(*arguments); });
+}
+
+void add_reference(CLI::App& app) {
+  app.add_subcommand("keys", "Describe every config key, in Markdown")->callback(print_keys);
+  app.add_subcommand("schema", "Print a JSON Schema of the config, for editors")
+      ->callback(print_schema);
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("ZeRO sharded training for C++ training loops", "zerort");
+  app.set_version_flag("--version", "zerort " ZERORT_VERSION);
+  app.require_subcommand(0, 1);
+  add_check(app);
+  add_reference(app);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kBadInput;
+  }
+  if (app.get_subcommands().empty()) {
+    std::fputs(app.help().c_str(), stderr);
+    return kBadInput;
+  }
+  if (std::fflush(stdout) != 0) fail_errno("cannot write the output");
+  return 0;
+}
+
+}  // namespace
+}  // namespace zerort::cli
+
+int main(int argc, char** argv) {
+  try {
+    return zerort::cli::run(argc, argv);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "zerort: error: %s\n", error.what());
+    const bool bad_input = dynamic_cast<const zerort::InputError*>(&error) != nullptr;
+    return bad_input ? zerort::cli::kBadInput : zerort::cli::kFailed;
+  }
+}

@@ -1,0 +1,192 @@
+// The JSON Schema and the reference page, both from the table of keys.
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "base/config/json_text.hpp"
+#include "base/config/keys.hpp"
+#include "base/config/text.hpp"
+#include "cli/commands.hpp"
+
+namespace zerort::cli {
+namespace {
+
+using cfg::Fate;
+using cfg::json_string;
+using cfg::Key;
+using Kind = cfg::Type::Kind;
+
+/// The rows that share `first`'s path and fate; none unless `first` is the first of them.
+std::vector<const Key*> rows_led_by(const Key& first) {
+  std::vector<const Key*> rows;
+  for (const Key& key : cfg::all_keys()) {
+    if (key.path == first.path && key.fate == first.fate) rows.push_back(&key);
+  }
+  if (rows.front() != &first) rows.clear();
+  return rows;
+}
+
+/// Such as "`1e-3` (Adam, AdamW); `1e-2` (Adagrad)".
+std::string defaults_of(const std::vector<const Key*>& rows) {
+  std::vector<std::string> defaults;
+  for (const Key* key : rows) {
+    std::string text = key->required ? "required" : "none";
+    if (!key->fallback.empty()) text = fmt::format("`{}`", key->fallback);
+    if (!key->follows.empty()) {
+      text = fmt::format("as `{}`", key->follows.substr(key->follows.rfind('.') + 1));
+    }
+    if (!key->only.path.empty()) {
+      text += fmt::format(" ({})", fmt::join(cfg::words_of(key->only.values), ", "));
+    }
+    defaults.push_back(std::move(text));
+  }
+  return fmt::format("{}", fmt::join(defaults, "; "));
+}
+
+std::string meaning_of(const Key& key) {
+  if (key.fate == Fate::no_effect) return fmt::format("No effect in zerort: {}.", key.help);
+  if (key.fate == Fate::refused) return fmt::format("Refused by zerort: {}.", key.help);
+  if (key.needs.path.empty()) return std::string(key.help);
+  return fmt::format("{} Only where {}.", key.help, key.needs.describe());
+}
+
+std::string bounds_schema(const cfg::Type& type) {
+  std::string schema =
+      fmt::format(R"("type": "{}", "{}": {})", type.kind == Kind::integer ? "integer" : "number",
+                  type.excludes_low ? "exclusiveMinimum" : "minimum", type.low);
+  if (type.high != cfg::Type::kUnbounded) {
+    schema += fmt::format(R"(, "{}": {})", type.excludes_high ? "exclusiveMaximum" : "maximum",
+                          type.high);
+  }
+  return '{' + schema + '}';
+}
+
+/// Editors offer the usual spelling, and allow the others that files use.
+std::string forms_schema(const cfg::Type& type) {
+  const auto forms = [](std::string_view usual, std::string_view other) {
+    return fmt::format(R"([{}, {{"$ref": "#/definitions/{}"}}])", usual, other);
+  };
+  switch (type.kind) {
+    case Kind::flag:
+      return forms(R"({"type": "boolean"})", "quoted");
+    case Kind::betas:
+      return forms(fmt::format(R"({{"type": "array", "items": {}, "minItems": 2, "maxItems": 2}})",
+                               bounds_schema(type)),
+                   "unset");
+    case Kind::choice:
+      return forms(
+          fmt::format(R"({{"enum": ["{}"]}})", fmt::join(cfg::words_of(type.choices), R"(", ")")),
+          "unset");
+    case Kind::text:
+      return forms(R"({"type": "string"})", "unset");
+    default:
+      return forms(bounds_schema(type), "quoted");
+  }
+}
+
+std::string schema_path(std::string_view path) {
+  if (path.ends_with(".*")) path.remove_suffix(2);
+  std::string nested = "properties.";
+  for (const char c : path) nested += c == '.' ? std::string(".properties.") : std::string(1, c);
+  return nested;
+}
+
+void print_honoured_keys() {
+  std::string_view section = "?";
+  const auto section_of = [](const Key& key) {
+    const std::size_t dot = key.path.find('.');
+    return key.path.substr(0, dot == std::string_view::npos ? 0 : dot);
+  };
+  std::vector<const Key*> keys;
+  for (const Key& key : cfg::all_keys()) {
+    if (key.fate == Fate::honoured && !rows_led_by(key).empty()) keys.push_back(&key);
+  }
+  std::ranges::stable_partition(keys, [&](const Key* key) { return section_of(*key).empty(); });
+  for (const Key* key : keys) {
+    if (section_of(*key) != section) {
+      section = section_of(*key);
+      fmt::print("\n## {}\n\n| key | values | default | meaning |\n|---|---|---|---|\n",
+                 section.empty() ? "Top level" : fmt::format("`{}`", section));
+    }
+    fmt::print("| `{}` | {} | {} | {} |\n",
+               key->path.substr(section.empty() ? 0 : section.size() + 1), key->type.describe(),
+               defaults_of(rows_led_by(*key)), meaning_of(*key));
+  }
+}
+
+void print_refused_keys() {
+  fmt::print("\n## Refused\n\n| key | refused | why |\n|---|---|---|\n");
+  for (const Key& key : cfg::all_keys()) {
+    if (!key.refused_choices.empty()) {
+      fmt::print("| `{}` | {} | {} |\n", key.path,
+                 cfg::either_of(cfg::words_of(key.refused_choices)), key.refusal);
+    } else if (key.fate == Fate::refused) {
+      fmt::print("| `{}` | {}{} | {} |\n", key.path,
+                 key.fallback.empty() ? "any value" : fmt::format("all but `{}`", key.fallback),
+                 key.only.path.empty() ? "" : ", where " + key.only.describe(), key.help);
+    }
+  }
+}
+
+void print_idle_keys() {
+  fmt::print("\n## Accepted, with no effect\n\n| why | keys |\n|---|---|\n");
+  std::vector<std::string_view> reasons;
+  for (const Key& first : cfg::all_keys()) {
+    if (first.fate != Fate::no_effect || std::ranges::count(reasons, first.help) != 0) continue;
+    reasons.push_back(first.help);
+    std::vector<std::string_view> paths;
+    for (const Key& key : cfg::all_keys()) {
+      if (key.help == first.help) paths.push_back(key.path);
+    }
+    fmt::print("| {} | `{}` |\n", first.help, fmt::join(paths, "`, `"));
+  }
+}
+
+void print_aliases() {
+  fmt::print("\n## Other names\n\n| name | stands for |\n|---|---|\n");
+  for (const cfg::Alias& alias : cfg::all_aliases()) {
+    const auto values = cfg::words_of(alias.flag_values);
+    fmt::print("| `{}` | `{}`{} |\n", alias.name, alias.path,
+               values.empty() ? "" : fmt::format(": {} if true, else {}", values[1], values[0]));
+  }
+}
+
+}  // namespace
+
+void print_schema() {
+  std::vector<cfg::JsonLeaf> leaves = {
+      {"$schema", json_string("http://json-schema.org/draft-07/schema#")},
+      {"title", json_string("zerort config")},
+      {"type", json_string("object")},
+      {"definitions.unset", R"({"enum": ["auto", null]})"},
+      {"definitions.quoted", R"({"anyOf": [{"$ref": "#/definitions/unset"},
+          {"type": "string", "pattern": "^([Tt]rue|[Ff]alse|[-+]?[0-9.][-+0-9._eE]*)$"}]})"}};
+  for (const Key& key : cfg::all_keys()) {
+    if (cfg::find_key(key.path) != &key) continue;
+    std::string description = meaning_of(key);
+    if (key.fate == Fate::honoured)
+      description += " Default: " + defaults_of(rows_led_by(key)) + '.';
+    leaves.push_back({schema_path(key.path) + ".description", json_string(description)});
+    if (key.fate != Fate::no_effect && key.type.kind != Kind::anything) {
+      leaves.push_back({schema_path(key.path) + ".anyOf", forms_schema(key.type)});
+    }
+  }
+  for (const cfg::Alias& alias : cfg::all_aliases()) {
+    leaves.push_back({schema_path(alias.name) + ".description",
+                      json_string(fmt::format("Stands for {}.", alias.path))});
+  }
+  fmt::print("{}", cfg::json_document(leaves));
+}
+
+void print_keys() {
+  fmt::print(
+      "# Config keys\n\n"
+      "This page is the output of `zerort keys`. [configuration.md](configuration.md) explains "
+      "files, `\"auto\"` and `zerort check`.\n");
+  print_honoured_keys();
+  print_refused_keys();
+  print_idle_keys();
+  print_aliases();
+}
+
+}  // namespace zerort::cli
