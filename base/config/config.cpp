@@ -66,6 +66,14 @@ Config& Config::supply(std::string_view key, std::string_view value) {
   return *this;
 }
 
+std::optional<std::string> Config::get(std::string_view key) const {
+  if (cfg::find_key(key) == nullptr) fail("\"{}\" is not the full, current name of a key", key);
+  const Resolution resolution = resolve(*this);
+  const cfg::Resolved* resolved = resolution.find(key);
+  if (resolved == nullptr || !resolved->value) return std::nullopt;
+  return resolved->value->text;
+}
+
 int Config::stage() const { return resolve(*this).settings.zero.stage; }
 DType Config::dtype() const { return resolve(*this).settings.dtype; }
 DeviceKind Config::device() const { return resolve(*this).settings.device; }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -30,6 +31,9 @@ class ZERORT_API Config {
   /// Gives the program's value for a key that the file leaves out or sets to "auto". A whole
   /// block, such as "optimizer", fills only the "auto" keys of a file that has that block.
   Config& supply(std::string_view key, std::string_view value);
+  /// A key's value as things stand, or else its default; none if it has neither. A string comes
+  /// without its quotes.
+  std::optional<std::string> get(std::string_view key) const;
 
   int stage() const;
   /// The type of weights and gradients, unless a parameter has its own.
