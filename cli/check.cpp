@@ -61,7 +61,7 @@ class CheckedConfig {
       if (key.remark.empty()) {
         fmt::print("  {:{}}  {}\n", key.path, width, value);
       } else {
-        fmt::print("  {:{}}  {:14}  {}\n", key.path, width, value, key.remark);
+        fmt::print("  {:{}}  {:19}  {}\n", key.path, width, value, key.remark);
       }
     }
   }

@@ -19,6 +19,10 @@ constexpr std::array<std::string_view, 4> kCurlyQuotes = {"\xE2\x80\x9C", "\xE2\
                                                           "\xE2\x80\x98", "\xE2\x80\x99"};
 constexpr std::array<std::string_view, 3> kCommentStarts = {"#", "//", "/*"};
 
+bool is_one_of(std::string_view characters, char c) {
+  return characters.find(c) != std::string_view::npos;
+}
+
 bool is_null_word(std::string_view word) { return word == "null" || word == "None"; }
 
 bool is_literal(std::string_view word) {
@@ -193,10 +197,9 @@ class Parser {
 
   /// A literal ends at punctuation or a comment; any other word runs to the end of its line.
   std::string_view word() {
-    if (rest_.empty() || rest_.find_first_of(",:]}") == 0) expected("a value");
+    if (rest_.empty() || is_one_of(",:]}", rest_[0])) expected("a value");
     const auto ends_literal = [&](std::size_t at) {
-      return at == rest_.size() || match(kCommentStarts, at) != 0 ||
-             std::string_view(",]}\n").find(rest_[at]) != std::string_view::npos;
+      return at == rest_.size() || match(kCommentStarts, at) != 0 || is_one_of(",]}\n", rest_[at]);
     };
     std::size_t length = 0;
     while (!ends_literal(length) && match(kBlanks, length) == 0) ++length;

@@ -50,19 +50,19 @@ void into(Settings& settings, const Value& value) {
 }
 
 struct Row : Key {
+  template <class T>
+  constexpr Row with(T Key::* member, T value) const {
+    Row row = *this;
+    row.*member = value;
+    return row;
+  }
+
   constexpr Row only_if(Condition condition) const { return with(&Key::only, condition); }
   constexpr Row needing(Condition condition) const { return with(&Key::needs, condition); }
   constexpr Row following(std::string_view other) const { return with(&Key::follows, other); }
   constexpr Row without_default() const { return with(&Key::required, true); }
   constexpr Row refusing(std::string_view choices, std::string_view reason) const {
     return with(&Key::refused_choices, choices).with(&Key::refusal, reason);
-  }
-
-  template <class T>
-  constexpr Row with(T Key::* member, T value) const {
-    Row row = *this;
-    row.*member = value;
-    return row;
   }
 };
 

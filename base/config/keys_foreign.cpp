@@ -25,7 +25,6 @@ constexpr Row kForeignRows[] = {
     refused("zero_optimization.zero_quantized_nontrainable_weights", kFlag, "false", kQuantized),
     refused("zero_optimization.zero_quantized_gradients", kFlag, "false", kQuantized),
     refused("zero_optimization.zenflow", kAnything, "", "ZenFlow is not implemented"),
-    refused("zero_optimization.reflow", kAnything, "", "Reflow is not implemented"),
     refused("quantize_training.enabled", kFlag, "false", kQuantized),
     refused("elasticity.enabled", kFlag, "false",
             "it would choose the batch sizes; state train_batch_size, which holds on any number "
@@ -68,6 +67,7 @@ constexpr Row kForeignRows[] = {
     no_effect("zero_optimization.parameter_alignment", kTuning),
     no_effect("zero_optimization.legacy_stage1", kTuning),
     no_effect("zero_optimization.save_muon_momentum_buffer_in_memory", kTuning),
+    no_effect("zero_optimization.reflow.*", kTuning),
     no_effect("allgather_size", kTuning),
     no_effect("disable_allgather", kTuning),
     no_effect("sparse_gradients", kTuning),

@@ -141,7 +141,7 @@ void reconcile_schedule(Resolution& config) {
   Resolved* peak = config.find("scheduler.params.warmup_max_lr");
   if (schedule.type == ScheduleType::warmup_decay && !peak->entry) {
     settings.warnings.push_back(fmt::format(
-        "scheduler.params.warmup_max_lr is not given, so WarmupDecayLR peaks at {}, as in "
+        "scheduler.params.warmup_max_lr has no value, so WarmupDecayLR peaks at {}, as in "
         "DeepSpeed, whatever optimizer.params.lr ({}) says",
         peak->value->json, settings.optimizer.lr));
   }

@@ -1,0 +1,1 @@
+zerort_add_tests(config LIBRARIES zerort_internal)
