@@ -98,10 +98,12 @@ void print_honoured_keys() {
     return key.path.substr(0, dot == std::string_view::npos ? 0 : dot);
   };
   std::vector<const Key*> keys;
-  for (const Key& key : cfg::all_keys()) {
-    if (key.fate == Fate::honoured && !rows_led_by(key).empty()) keys.push_back(&key);
+  for (const bool top_level : {true, false}) {
+    for (const Key& key : cfg::all_keys()) {
+      if (key.fate != Fate::honoured || section_of(key).empty() != top_level) continue;
+      if (!rows_led_by(key).empty()) keys.push_back(&key);
+    }
   }
-  std::ranges::stable_partition(keys, [&](const Key* key) { return section_of(*key).empty(); });
   for (const Key* key : keys) {
     if (section_of(*key) != section) {
       section = section_of(*key);

@@ -68,7 +68,7 @@ class Collector {
 
   void add(const Path& path, const Node& node) {
     if (const Key* key = find_key(path.current)) {
-      if (node.kind != Node::Kind::null) add_key(*key, path, node);
+      node.kind == Node::Kind::null ? add_null(*key, path, node) : add_key(*key, path, node);
     } else if (is_block(path.current)) {
       add_block(path, node);
     } else {
@@ -82,6 +82,12 @@ class Collector {
             .spelling = path.spelling,
             .found = node.to_string(),
             .under_alias = path.spelling != path.current};
+  }
+
+  /// Null is how a file says "none". Where the default is something else, it is likely a slip.
+  void add_null(const Key& key, const Path& path, const Node& node) {
+    if (origin_.empty() || key.fate != Fate::honoured || key.fallback.empty()) return;
+    entries_.warnings.push_back(entry_for(path, node).describe() + ", which counts as left out");
   }
 
   void add_key(const Key& key, const Path& path, const Node& node) {

@@ -96,6 +96,11 @@ TEST_CASE("a bad value is reported with its file, line, key and the values allow
   CHECK_HAS(refusal("fp16: true"), "fp16 is true; it must be a block");
 }
 
+TEST_CASE("null in place of a default gets a warning") {
+  CHECK_HAS(joined(read("gradient_clipping: null").warnings), "is null, which counts as left out");
+  CHECK(read("steps_per_print: null").warnings.empty());
+}
+
 TEST_CASE("malformed text is refused with its line") {
   CHECK_HAS(refusal(""), "ds.json: the file is empty");
   CHECK_HAS(refusal("[1]"), "a config is an object");
