@@ -123,7 +123,7 @@ std::string Type::describe() const {
       if (high - low == 3) return fmt::format("{}, {}, {} or {}", low, low + 1, low + 2, high);
       return "a whole number, " + describe_range(*this);
     case Kind::real:
-      return "a number, " + describe_range(*this);
+      return "a finite number, " + describe_range(*this);
     case Kind::betas:
       return "a list of two numbers, each " + describe_range(*this);
     case Kind::choice:

@@ -77,6 +77,14 @@ TEST_CASE("a value with no default is an error only when an engine starts") {
   CHECK(settings_of(config).schedule.total_num_steps == 5000);
 }
 
+TEST_CASE("a program reads back a key's value, or its default") {
+  const Config config = Config::parse("train_batch_size: 3.2e1");
+  CHECK(config.get("train_batch_size") == "32");
+  CHECK(config.get("optimizer.type") == "AdamW");
+  CHECK_FALSE(config.get("gradient_accumulation_steps"));
+  CHECK_HAS(error_of<InputError>([&] { config.get("stage"); }), "not the full, current name");
+}
+
 TEST_CASE("old names of keys are honoured") {
   CHECK(read("zero_optimization: true").zero.stage == 1);
   CHECK(read("zero_optimization: 1").zero.stage == 1);
