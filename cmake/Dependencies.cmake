@@ -15,3 +15,6 @@ target_include_directories(zerort_dependencies SYSTEM INTERFACE ${XXHASH_INCLUDE
 target_link_libraries(zerort_dependencies INTERFACE
   Threads::Threads OpenMP::OpenMP_CXX hwy::hwy fmt::fmt spdlog::spdlog
   nlohmann_json::nlohmann_json Eigen3::Eigen ${XXHASH_LIBRARY})
+# Vectors whose size is known only at run time cannot be members of a class; Arm uses NEON.
+target_compile_definitions(zerort_dependencies INTERFACE
+  "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")

@@ -1,0 +1,153 @@
+#include "cli/launch.hpp"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <optional>
+
+#include "base/fail.hpp"
+#include "comm/launch_variables.hpp"
+#include "comm/shm/segment.hpp"
+
+namespace zerort {
+namespace {
+
+/// After a rank fails, the others get this long to notice and say why, and then as long again
+/// between SIGTERM and SIGKILL.
+constexpr std::chrono::seconds kGrace{2};
+
+/// A job's processes, from their start to the last one's end.
+class Job {
+ public:
+  explicit Job(int ranks) : segment_(Segment::create(ranks)) {
+    sigemptyset(&awaited_);
+    for (const int number : {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) {
+      sigaddset(&awaited_, number);
+    }
+    std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, there would be no statuses to wait for.
+    sigprocmask(SIG_BLOCK, &awaited_, &original_mask_);
+  }
+
+  ~Job() {
+    signal_all(SIGKILL);
+    for (const pid_t process : processes_) {
+      if (process != 0) waitpid(process, nullptr, 0);
+    }
+  }
+
+  void start(int rank, const std::vector<std::string>& command) {
+    // The pipe closes when exec succeeds, and carries errno when it does not.
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0) fail_errno("cannot start a rank");
+    const pid_t launcher = getpid();
+    const pid_t process = fork();
+    if (process < 0) fail_errno("cannot start a rank");
+    if (process == 0) {
+      become_rank(rank, launcher, command);
+      const int code = errno;
+      _exit(write(ends[1], &code, sizeof code) < 0 ? 126 : 127);
+    }
+    processes_.push_back(process);
+    close(ends[1]);
+    int code = 0;
+    const bool failed = read(ends[0], &code, sizeof code) == sizeof code;
+    close(ends[0]);
+    if (failed) fail("cannot run {}: {}", command.front(), std::strerror(code));
+  }
+
+  int wait() {
+    while (std::any_of(processes_.begin(), processes_.end(), [](pid_t id) { return id != 0; })) {
+      const timespec tick{0, 100'000'000};
+      siginfo_t cause{};
+      const int number = sigtimedwait(&awaited_, &cause, &tick);
+      // A terminal has sent its Ctrl-C to the ranks already.
+      if (number > 0 && number != SIGCHLD && cause.si_code != SI_KERNEL) signal_all(number);
+      reap();
+      end_stragglers();
+    }
+    return own_failure_.value_or(first_failure_.value_or(0));
+  }
+
+ private:
+  /// Returns only if it fails.
+  void become_rank(int rank, pid_t launcher, const std::vector<std::string>& command) const {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() != launcher) return;
+    sigprocmask(SIG_SETMASK, &original_mask_, nullptr);
+    fcntl(segment_->descriptor(), F_SETFD, 0);
+    setenv(kRankVariable, std::to_string(rank).c_str(), 1);
+    setenv(kSizeVariable, std::to_string(segment_->members()).c_str(), 1);
+    setenv(kSegmentVariable, std::to_string(segment_->descriptor()).c_str(), 1);
+    std::vector<char*> arguments(command.size() + 1);
+    std::transform(command.begin(), command.end(), arguments.begin(),
+                   [](const std::string& word) { return const_cast<char*>(word.c_str()); });
+    execvp(arguments.front(), arguments.data());
+  }
+
+  void reap() {
+    for (int rank = 0; rank < std::ssize(processes_); ++rank) {
+      int status = 0;
+      if (processes_[rank] == 0 || waitpid(processes_[rank], &status, WNOHANG) <= 0) continue;
+      processes_[rank] = 0;
+      Member& member = segment_->member(rank);
+      // Its peers could not tell by themselves that a rank ended before it ever joined.
+      if (member.state != Member::State::left) member.state = Member::State::died;
+      if (status != 0) record_failure(rank, status, member.failed_by_peer);
+    }
+  }
+
+  void record_failure(int rank, int status, bool by_peer) {
+    const int code = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+    if (!first_failure_) {
+      first_failure_ = code;
+      deadline_ = std::chrono::steady_clock::now() + kGrace;
+    }
+    if (by_peer || own_failure_ || next_signal_ != SIGTERM) return;
+    own_failure_ = code;
+    const std::string how =
+        WIFSIGNALED(status) ? fmt::format("was ended by a signal ({})", strsignal(WTERMSIG(status)))
+                            : fmt::format("exited with status {}", code);
+    fmt::print(stderr, "zerort launch: rank {} {}\n", rank, how);
+  }
+
+  void end_stragglers() {
+    if (!first_failure_ || std::chrono::steady_clock::now() < deadline_) return;
+    signal_all(next_signal_);
+    next_signal_ = SIGKILL;
+    deadline_ += kGrace;
+  }
+
+  void signal_all(int number) const {
+    for (const pid_t process : processes_) {
+      if (process != 0) kill(process, number);
+    }
+  }
+
+  std::shared_ptr<Segment> segment_;
+  sigset_t awaited_{};
+  sigset_t original_mask_{};
+  std::vector<pid_t> processes_;  // By rank; 0 once it has ended.
+  std::optional<int> first_failure_;
+  std::optional<int> own_failure_;  // The first that no other rank caused.
+  std::chrono::steady_clock::time_point deadline_;
+  int next_signal_ = SIGTERM;
+};
+
+}  // namespace
+
+int launch(int ranks, const std::vector<std::string>& command) {
+  if (command.empty()) fail("launch needs a program to run");
+  Job job(ranks);
+  for (int rank = 0; rank < ranks; ++rank) job.start(rank, command);
+  return job.wait();
+}
+
+}  // namespace zerort

@@ -1,0 +1,36 @@
+#include "comm/cpu/cpu_communicator.hpp"
+
+#include <utility>
+
+namespace zerort {
+
+void CpuCommunicator::reduce_scatter(Tag tag, std::vector<ReducePiece> pieces, Stream stream) {
+  run_in_turn(stream, [this, tag = std::move(tag), pieces = std::move(pieces)] {
+    transport_->reduce_scatter(tag, pieces);
+  });
+}
+
+void CpuCommunicator::all_gather(Tag tag, std::vector<GatherPiece> pieces, Stream stream) {
+  run_in_turn(stream, [this, tag = std::move(tag), pieces = std::move(pieces)] {
+    transport_->all_gather(tag, pieces);
+  });
+}
+
+void CpuCommunicator::all_reduce(Tag tag, void* values, DType type, std::int64_t count,
+                                 Stream stream) {
+  run_in_turn(stream, [=, this, tag = std::move(tag)] {
+    transport_->all_reduce(tag, values, type, count);
+  });
+}
+
+Buffer CpuCommunicator::allocate_shared(std::int64_t bytes, const Allocate& plain) {
+  return transport_->size() == 1 ? plain(bytes) : transport_->allocate_shared(bytes);
+}
+
+Buffer CpuCommunicator::allocate_common(std::int64_t bytes, const Allocate& plain) {
+  if (transport_->size() == 1) return plain(bytes);
+  device_.wait({}, previous_);
+  return transport_->allocate_common(bytes);
+}
+
+}  // namespace zerort

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+
+#include "comm/communicator.hpp"
+#include "device/cpu/cpu_device.hpp"
+
+namespace zerort {
+
+/// Runs a transport's blocking collectives on the CPU's streams.
+class CpuCommunicator final : public Communicator {
+ public:
+  CpuCommunicator(CpuDevice& device, std::shared_ptr<Transport> transport)
+      : device_(device), transport_(std::move(transport)) {}
+
+  void reduce_scatter(Tag tag, std::vector<ReducePiece> pieces, Stream stream) override;
+  void all_gather(Tag tag, std::vector<GatherPiece> pieces, Stream stream) override;
+  void all_reduce(Tag tag, void* values, DType type, std::int64_t count, Stream stream) override;
+  Buffer allocate_shared(std::int64_t bytes, const Allocate& plain) override;
+  Buffer allocate_common(std::int64_t bytes, const Allocate& plain) override;
+  void cancel() noexcept override { transport_->cancel(); }
+
+ private:
+  template <class Operation>
+  void run_in_turn(Stream stream, Operation operation) {
+    device_.wait(stream, previous_);
+    device_.run(stream, std::move(operation));
+    previous_ = device_.record(stream);
+  }
+
+  CpuDevice& device_;
+  std::shared_ptr<Transport> transport_;
+  Event previous_;
+};
+
+}  // namespace zerort

@@ -1,0 +1,48 @@
+// What a collective is asked to move. All ranks list the same pieces, each with its own addresses.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "comm/kernels.hpp"
+
+namespace zerort {
+
+/// Names a collective, as in "the gather of unit 'h.3'". Ranks that meet with different tags, or
+/// different pieces, all fail with both names.
+using Tag = std::string;
+
+/// The owner adds every rank's `source` into `sum`, in rank order.
+struct ReducePiece {
+  int owner;
+  DType type;
+  std::int64_t count;
+  const void* source;  ///< Null is zeros.
+  Sum sum;             ///< Read on the owner only.
+};
+
+/// Every rank's `destination` gets the owner's `source`, cast to `type`.
+struct GatherPiece {
+  int owner;
+  DType type;
+  std::int64_t count;
+  void* destination;   ///< Null on a rank that does not want it.
+  const void* source;  ///< Read on the owner only. It may be the destination.
+  DType source_type;
+};
+
+/// A hash of all that the ranks must agree on.
+std::uint64_t signature_of(const Tag& tag, std::span<const ReducePiece> pieces);
+std::uint64_t signature_of(const Tag& tag, std::span<const GatherPiece> pieces);
+
+/// An all-reduce in place as its two shots: each rank sums a slice, then all gather the slices.
+struct TwoShots {
+  TwoShots(void* values, DType type, std::int64_t count, int ranks);
+
+  std::vector<ReducePiece> reduce;
+  std::vector<GatherPiece> gather;
+};
+
+}  // namespace zerort

@@ -1,0 +1,230 @@
+#include "comm/shm/channel.hpp"
+
+#include <hwy/cache_control.h>
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <climits>
+#include <thread>
+#include <utility>
+
+#include "base/fail.hpp"
+
+namespace zerort {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+// The barrier is one word, so that breaking it and completing it exclude each other.
+constexpr std::uint32_t kArrivalBits = 0x0000FFFF;
+constexpr std::uint32_t kGenerationBits = 0x7FFF0000;
+constexpr std::uint32_t kBrokenBit = 0x80000000;
+
+constexpr int kSpins = 256;
+constexpr auto kYieldFor = 500us;
+/// How often a sleeping rank looks for dead peers.
+constexpr timespec kNap = {0, 20'000'000};
+
+void sleep_while(std::atomic<std::uint32_t>& word, std::uint32_t value) {
+  syscall(SYS_futex, &word, FUTEX_WAIT, value, &kNap, nullptr, 0);
+}
+
+void wake_all(std::atomic<std::uint32_t>& word) {
+  syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+}  // namespace
+
+struct Channel::Shared {
+  alignas(kAlignment) std::atomic<std::uint32_t> gate;
+  std::atomic<std::uint32_t> sleepers;
+  std::atomic<bool> failure_claimed;
+  SharedText failure;
+};
+
+struct Channel::Seat {
+  std::atomic<std::uint64_t> arrivals;
+  std::atomic<bool> leaving;
+  std::atomic<bool> left;
+  Post posts[2];
+};
+
+std::int64_t Channel::create(Membership& membership, int size) {
+  return membership.create_common(static_cast<std::int64_t>(sizeof(Shared) + size * sizeof(Seat)),
+                                  size);
+}
+
+Channel::Channel(std::shared_ptr<Membership> membership, std::vector<int> members, int rank,
+                 std::int64_t offset)
+    : membership_(std::move(membership)),
+      members_(std::move(members)),
+      rank_(rank),
+      memory_(membership_->hold_common(offset)),
+      shared_(reinterpret_cast<Shared*>(memory_.data())) {}
+
+Channel::~Channel() {
+  seat(rank_).left = true;
+  if (shared_->sleepers > 0) wake_all(shared_->gate);
+}
+
+void Channel::begin(const Tag& tag, std::uint64_t signature) {
+  tag_ = &tag;
+  signature_ = signature;
+  first_meeting_ = true;
+  if ((shared_->gate & kBrokenBit) != 0) throw_failure();
+  char* text = outbox().tag;
+  text[tag.copy(text, sizeof Post::tag - 1)] = '\0';
+}
+
+Post& Channel::outbox() const { return seat(rank_).posts[meetings_ % 2]; }
+
+const Post& Channel::post(int rank) const { return seat(rank).posts[(meetings_ - 1) % 2]; }
+
+void Channel::meet() {
+  if (first_meeting_) outbox().signature = signature_;
+  arrive_and_wait();
+  if (std::exchange(first_meeting_, false)) check_signatures();
+}
+
+bool Channel::all_agree(bool vote) {
+  outbox().vote = vote;
+  meet();
+  for (int rank = 0; rank < size(); ++rank) vote = vote && post(rank).vote;
+  return vote;
+}
+
+void Channel::fail_all(const std::string& cause) {
+  if (!shared_->failure_claimed.exchange(true)) shared_->failure.write(cause);
+  shared_->gate |= kBrokenBit;
+  wake_all(shared_->gate);
+  throw CommunicationError(cause);
+}
+
+void Channel::cancel() noexcept {
+  seat(rank_).leaving = true;
+  if (shared_->sleepers > 0) wake_all(shared_->gate);
+}
+
+Channel::Seat& Channel::seat(int rank) const { return reinterpret_cast<Seat*>(shared_ + 1)[rank]; }
+
+void Channel::arrive_and_wait() {
+  seat(rank_).arrivals.store(++meetings_, std::memory_order_relaxed);
+  std::uint32_t gate = shared_->gate;
+  bool last = false;
+  do {
+    if ((gate & kBrokenBit) != 0) throw_failure();
+    last = (gate & kArrivalBits) + 1 == members_.size();
+  } while (!shared_->gate.compare_exchange_weak(
+      gate, last ? ((gate | kArrivalBits) + 1) & kGenerationBits : gate + 1));
+
+  if (!last) return wait_for_others(gate & kGenerationBits);
+  if (shared_->sleepers > 0) wake_all(shared_->gate);
+}
+
+void Channel::wait_for_others(std::uint32_t generation) {
+  for (int i = 0; spin && i < kSpins; ++i) {
+    if (passed(generation)) return;
+    hwy::Pause();
+  }
+  const Clock::time_point start = Clock::now();
+  while (!passed(generation)) {
+    const Seconds waited = Clock::now() - start;
+    if (waited < kYieldFor) {
+      std::this_thread::yield();
+      continue;
+    }
+    // Only between operations: within one, a peer may be using this rank's memory.
+    if (first_meeting_ && seat(rank_).leaving && break_unless_passed(generation)) {
+      throw CommunicationError(fmt::format("{} was cancelled", *tag_));
+    }
+    const std::optional<std::string> trouble = find_trouble(waited);
+    if (trouble && !passed(generation)) {
+      membership_->self().failed_by_peer = true;
+      fail_all(*trouble);
+    }
+    ++shared_->sleepers;
+    const std::uint32_t gate = shared_->gate;
+    if ((gate & ~kArrivalBits) == generation) sleep_while(shared_->gate, gate);
+    --shared_->sleepers;
+  }
+  seconds_waiting_ = seconds_waiting_ + Seconds(Clock::now() - start).count();
+}
+
+bool Channel::passed(std::uint32_t generation) const {
+  const std::uint32_t gate = shared_->gate;
+  if ((gate & kGenerationBits) != generation) return true;
+  if ((gate & kBrokenBit) != 0) throw_failure();
+  return false;
+}
+
+bool Channel::break_unless_passed(std::uint32_t generation) const {
+  std::uint32_t gate = shared_->gate;
+  do {
+    if ((gate & kGenerationBits) != generation) return false;
+  } while (!shared_->gate.compare_exchange_weak(gate, gate | kBrokenBit));
+  wake_all(shared_->gate);
+  return true;
+}
+
+std::optional<std::string> Channel::find_trouble(Seconds waited) const {
+  for (int rank = 0; rank < size(); ++rank) {
+    if (membership_->segment().died(members_[rank])) {
+      return fmt::format("rank {} died while others waited for it in {}{}",
+                         member(rank).job_rank.load(), *tag_, last_error_of(rank));
+    }
+  }
+  std::string late;
+  std::string causes;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (seat(rank).arrivals >= meetings_) continue;
+    if (seat(rank).left) return departure_of(rank);
+    if (waited < timeout) continue;
+    late += fmt::format("{}rank {}", late.empty() ? "" : ", ", member(rank).job_rank.load());
+    causes += last_error_of(rank);
+  }
+  if (late.empty()) return std::nullopt;
+  return fmt::format("{} did not come to {} within {:g} s (zerort.timeout_seconds){}", late, *tag_,
+                     timeout.count(), causes);
+}
+
+std::string Channel::departure_of(int rank) const {
+  // A rank leaves as its stack unwinds, and reports the cause only once it has caught it.
+  const Member& peer = member(rank);
+  for (int i = 0; i < 100 && peer.state == Member::State::present; ++i) {
+    if (!peer.last_error.read().empty()) break;
+    std::this_thread::sleep_for(2ms);
+  }
+  return fmt::format("rank {} left while others waited for it in {}{}", peer.job_rank.load(), *tag_,
+                     last_error_of(rank));
+}
+
+std::string Channel::last_error_of(int rank) const {
+  const std::string error = member(rank).last_error.read();
+  if (error.empty()) return {};
+  return fmt::format("; rank {}'s last error was: {}", member(rank).job_rank.load(), error);
+}
+
+void Channel::check_signatures() {
+  for (int rank = 1; rank < size(); ++rank) {
+    if (post(rank).signature == post(0).signature) continue;
+    const std::string_view first = post(0).tag;
+    const std::string_view other = post(rank).tag;
+    fail_all(fmt::format("the ranks are out of step: rank {} is in {}, and rank {} is in {}{}{}{}",
+                         member(0).job_rank.load(), first, member(rank).job_rank.load(), other,
+                         first == other ? " with other sizes or types" : "", last_error_of(0),
+                         last_error_of(rank)));
+  }
+}
+
+void Channel::throw_failure() const {
+  membership_->self().failed_by_peer = true;
+  if (std::string cause = shared_->failure.read(); !cause.empty()) throw CommunicationError(cause);
+  for (int rank = 0; rank < size(); ++rank) {
+    if (rank != rank_ && seat(rank).leaving) throw CommunicationError(departure_of(rank));
+  }
+  fail<CommunicationError>("{} cannot run: an earlier operation failed or was cancelled", *tag_);
+}
+
+}  // namespace zerort

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "comm/shm/membership.hpp"
+#include "comm/transport.hpp"
+
+namespace zerort {
+
+/// What a rank shows its peers at one meeting.
+struct Post {
+  static constexpr int kMostAddresses = 4096;
+  /// Small enough to stay in a core's second cache between the write and the peers' reads.
+  static constexpr std::int64_t kStagingBytes = 512 << 10;
+
+  std::uint64_t signature;
+  bool vote;
+  char tag[247];
+  /// Offsets in the segment; 0 is none.
+  std::int64_t addresses[kMostAddresses];
+  alignas(kAlignment) std::byte staging[kStagingBytes];
+};
+
+/// Where a group's ranks on one host meet.
+///
+/// A rank fills its outbox, meets the others, and may then read their posts until it comes to the
+/// next meeting. Each rank alternates between two posts, so one barrier a round is enough.
+/// A meeting succeeds on every rank or fails on every rank.
+class Channel {
+ public:
+  /// Makes the memory for a channel of `size` ranks, which each of them then opens.
+  static std::int64_t create(Membership& membership, int size);
+  /// `members` are the ranks' indices in the segment.
+  Channel(std::shared_ptr<Membership> membership, std::vector<int> members, int rank,
+          std::int64_t offset);
+  ~Channel();
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(members_.size()); }
+  const std::vector<int>& members() const { return members_; }
+  Member& member(int rank) const { return membership_->segment().member(members_[rank]); }
+  const std::shared_ptr<Membership>& membership() const { return membership_; }
+
+  /// Starts an operation, whose meetings follow. `tag` must outlive them.
+  void begin(const Tag& tag, std::uint64_t signature);
+  Post& outbox() const;
+  void meet();
+  /// A meeting at which all learn whether all voted yes.
+  bool all_agree(bool vote);
+  /// A rank's post at the last meeting.
+  const Post& post(int rank) const;
+
+  /// Fails this rank's and every peer's present and later meetings.
+  [[noreturn]] void fail_all(const std::string& cause);
+  void cancel() noexcept;
+  Seconds time_waiting() const { return Seconds(seconds_waiting_.load()); }
+
+  Seconds timeout = kDefaultTimeout;
+  /// Spinning pays only where each rank has a core.
+  bool spin = false;
+
+ private:
+  struct Shared;
+  struct Seat;
+
+  Seat& seat(int rank) const;
+  void arrive_and_wait();
+  void wait_for_others(std::uint32_t generation);
+  bool passed(std::uint32_t generation) const;
+  bool break_unless_passed(std::uint32_t generation) const;
+  std::optional<std::string> find_trouble(Seconds waited) const;
+  std::string departure_of(int rank) const;
+  std::string last_error_of(int rank) const;
+  void check_signatures();
+  [[noreturn]] void throw_failure() const;
+
+  std::shared_ptr<Membership> membership_;
+  std::vector<int> members_;
+  int rank_;
+  Buffer memory_;
+  Shared* shared_;
+  const Tag* tag_ = nullptr;
+  std::uint64_t signature_ = 0;
+  std::uint64_t meetings_ = 0;
+  bool first_meeting_ = false;
+  std::atomic<double> seconds_waiting_ = 0;
+};
+
+}  // namespace zerort

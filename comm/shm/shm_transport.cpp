@@ -1,0 +1,308 @@
+#include "comm/shm/shm_transport.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <numeric>
+#include <thread>
+#include <utility>
+
+#include "base/fail.hpp"
+#include "comm/consensus.hpp"
+#include "comm/cpu/loops.hpp"
+#include "device/cpu/parallel.hpp"
+
+namespace zerort {
+namespace {
+
+constexpr std::int64_t kUnlimited = INT64_MAX;
+/// One shot has every rank add everything: fewer meetings, but more work.
+constexpr std::int64_t kOneShotBytes = 16 << 10;
+
+/// Waits for member 0 to make the first channel, before which there is nowhere to meet.
+std::int64_t await_first_channel(const Segment& segment) {
+  const auto deadline = std::chrono::steady_clock::now() + kDefaultTimeout;
+  while (segment.first_channel() == 0) {
+    const bool gone = segment.died(0) || segment.member(0).state == Member::State::left;
+    if (gone || std::chrono::steady_clock::now() > deadline) {
+      if (segment.first_channel() != 0) break;
+      fail<CommunicationError>("the first rank of this host {} joined the job",
+                               gone ? "ended before it had" : "has not");
+    }
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+  return segment.first_channel();
+}
+
+int threads_for(double core_share) {
+  const char* asked = std::getenv("OMP_NUM_THREADS");
+  const long threads = asked == nullptr ? 0 : std::strtol(asked, nullptr, 10);
+  return threads > 0 ? static_cast<int>(threads) : std::max(1, static_cast<int>(core_share));
+}
+
+}  // namespace
+
+std::shared_ptr<ShmTransport> ShmTransport::join(std::shared_ptr<Segment> segment, int index,
+                                                 int job_rank) {
+  std::vector<int> members(segment->members());
+  std::iota(members.begin(), members.end(), 0);
+  const auto membership = std::make_shared<Membership>(std::move(segment), index, job_rank);
+  Segment& joined = membership->segment();
+  if (index == 0) joined.first_channel() = Channel::create(*membership, joined.members());
+
+  auto transport =
+      std::make_shared<ShmTransport>(membership, members, index, await_first_channel(joined));
+  transport->barrier("the start of the job");
+  transport->channel_.spin = membership->core_share() >= 1;
+  transport->threads_ = threads_for(membership->core_share());
+  return transport;
+}
+
+ShmTransport::ShmTransport(std::shared_ptr<Membership> membership, std::vector<int> members,
+                           int rank, std::int64_t channel)
+    : channel_(std::move(membership), std::move(members), rank, channel) {}
+
+void ShmTransport::reduce_scatter(const Tag& tag, std::span<const ReducePiece> pieces) {
+  channel_.begin(tag, signature_of(tag, pieces));
+  const std::int64_t lane = Post::kStagingBytes / size() / kAlignment * kAlignment;
+  std::vector<Round> rounds = cut(pieces, lane);
+  if (rounds.size() > 1) {
+    const bool in_place = std::all_of(pieces.begin(), pieces.end(), [&](const ReducePiece& piece) {
+      return piece.owner == rank() || reachable(piece.source);
+    });
+    if (channel_.all_agree(in_place)) rounds = cut(pieces, kUnlimited);
+  }
+  for (const Round& round : rounds) {
+    offer_terms(pieces, round, lane);
+    channel_.meet();
+    add_terms(pieces, round);
+  }
+  channel_.meet();  // Peers may be reading this rank's sources until here.
+}
+
+void ShmTransport::all_gather(const Tag& tag, std::span<const GatherPiece> pieces) {
+  channel_.begin(tag, signature_of(tag, pieces));
+  const bool in_place =
+      channel_.all_agree(std::all_of(pieces.begin(), pieces.end(), [&](const GatherPiece& piece) {
+        return piece.owner == rank() || reachable(piece.destination);
+      }));
+  if (pieces.empty()) return;
+  for (const Round& round : cut(pieces, in_place ? kUnlimited : Post::kStagingBytes)) {
+    in_place ? push(pieces, round) : stage(pieces, round);
+  }
+  if (in_place) channel_.meet();  // Peers may be writing this rank's destinations until here.
+}
+
+void ShmTransport::all_reduce(const Tag& tag, void* values, DType type, std::int64_t count) {
+  if (bytes_of(type, count) * (size() - 1) <= kOneShotBytes && size() > 1) {
+    return all_reduce_in_one_shot(tag, values, type, count);
+  }
+  const TwoShots shots(values, type, count, size());
+  reduce_scatter(tag, shots.reduce);
+  all_gather(tag, shots.gather);
+}
+
+std::shared_ptr<Transport> ShmTransport::split(int color, int key) {
+  const std::vector<int> ranks = agree_on_split(*this, color, key);
+  const Consensus consensus(*this);
+  std::int64_t made = 0;
+  consensus.together("a split", [&] {
+    if (rank() == ranks[0]) made = Channel::create(membership(), static_cast<int>(ranks.size()));
+  });
+  const std::int64_t channel = consensus.gather("a split", made)[ranks[0]];
+
+  std::vector<int> members(ranks.size());
+  std::transform(ranks.begin(), ranks.end(), members.begin(),
+                 [&](int each) { return channel_.members()[each]; });
+  const auto place =
+      static_cast<int>(std::find(ranks.begin(), ranks.end(), rank()) - ranks.begin());
+  auto group = std::make_shared<ShmTransport>(channel_.membership(), members, place, channel);
+  group->channel_.timeout = channel_.timeout;
+  group->channel_.spin = channel_.spin;
+  group->threads_ = threads_;
+  return group;
+}
+
+Buffer ShmTransport::allocate_common(std::int64_t bytes) {
+  const Tag tag = fmt::format("the allocation of {} common bytes", bytes);
+  const Consensus consensus(*this);
+  std::int64_t made = 0;
+  consensus.together(tag, [&] {
+    if (rank() == 0) made = membership().create_common(bytes, size());
+  });
+  return membership().hold_common(consensus.gather(tag, made)[0]);
+}
+
+void ShmTransport::report_error(std::string_view cause) noexcept {
+  membership().self().last_error.write(cause);
+}
+
+bool ShmTransport::reachable(const void* address) const {
+  return address == nullptr || segment().contains(address);
+}
+
+// Every round takes from every owner's pieces, so that all ranks have work in each.
+template <class Piece>
+std::vector<ShmTransport::Round> ShmTransport::cut(std::span<const Piece> pieces,
+                                                   std::int64_t bytes_per_owner) const {
+  struct Cursor {
+    std::size_t round = 0;
+    std::int64_t bytes = 0;
+    int slices = 0;
+  };
+  std::vector<Cursor> cursors(size());
+  std::vector<Round> rounds;
+  for (std::size_t index = 0; index < pieces.size(); ++index) {
+    const Piece& piece = pieces[index];
+    Cursor& cursor = cursors[piece.owner];
+    for (std::int64_t begin = 0; begin < piece.count;) {
+      const std::int64_t room = (bytes_per_owner - cursor.bytes) / bytes_of(piece.type, 1);
+      const std::int64_t rest = piece.count - begin;
+      const std::int64_t count = rest <= room ? rest : room / kBlock * kBlock;
+      if (count == 0 || cursor.slices == Post::kMostAddresses / size()) {
+        cursor = {cursor.round + 1, 0, 0};
+        continue;
+      }
+      if (cursor.round == rounds.size()) rounds.emplace_back();
+      rounds[cursor.round].push_back({index, begin, count, cursor.bytes});
+      cursor.bytes += round_up(bytes_of(piece.type, count), kAlignment);
+      ++cursor.slices;
+      begin += count;
+    }
+  }
+  return rounds;
+}
+
+void ShmTransport::offer_terms(std::span<const ReducePiece> pieces, const Round& round,
+                               std::int64_t lane) {
+  Post& outbox = channel_.outbox();
+  for (std::size_t i = 0; i < round.size(); ++i) {
+    const Slice& slice = round[i];
+    const ReducePiece& piece = pieces[slice.piece];
+    if (piece.owner == rank()) continue;
+    const void* terms = advance(piece.source, piece.type, slice.begin);
+    if (!reachable(terms)) {
+      terms = std::memcpy(outbox.staging + piece.owner * lane + slice.staged_at, terms,
+                          bytes_of(piece.type, slice.count));
+    }
+    outbox.addresses[i] = terms == nullptr ? 0 : segment().offset_of(terms);
+  }
+}
+
+void ShmTransport::add_terms(std::span<const ReducePiece> pieces, const Round& round) {
+  struct Task {
+    std::span<const void* const> sources;
+    DType type;
+    std::int64_t count;
+    Sum sum;
+  };
+  std::vector<Task> tasks;
+  std::vector<const void*> sources;
+  sources.reserve(round.size() * size());  // The tasks point into it.
+  for (std::size_t i = 0; i < round.size(); ++i) {
+    const Slice& slice = round[i];
+    const ReducePiece& piece = pieces[slice.piece];
+    if (piece.owner != rank()) continue;
+    const std::size_t first = sources.size();
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank()) {
+        if (piece.source != nullptr)
+          sources.push_back(advance(piece.source, piece.type, slice.begin));
+      } else if (const std::int64_t offset = channel_.post(peer).addresses[i]; offset != 0) {
+        sources.push_back(segment().at(offset));
+      }
+    }
+    tasks.push_back(
+        {std::span(sources).subspan(first), piece.type, slice.count, piece.sum.from(slice.begin)});
+  }
+  for_each_range(tasks, threads_, [](const Task& task, std::int64_t begin, std::int64_t count) {
+    cpu::accumulate(task.sources, task.type, task.sum, begin, count);
+  });
+}
+
+void ShmTransport::push(std::span<const GatherPiece> pieces, const Round& round) {
+  Post& outbox = channel_.outbox();
+  for (std::size_t i = 0; i < round.size(); ++i) {
+    const GatherPiece& piece = pieces[round[i].piece];
+    if (piece.owner == rank()) continue;
+    const void* destination = advance(piece.destination, piece.type, round[i].begin);
+    outbox.addresses[i] = destination == nullptr ? 0 : segment().offset_of(destination);
+  }
+  channel_.meet();
+
+  struct Task {
+    ConvertTask convert;
+    std::vector<void*> destinations;
+    std::int64_t count;
+  };
+  std::vector<Task> tasks;
+  for (std::size_t i = 0; i < round.size(); ++i) {
+    const Slice& slice = round[i];
+    const GatherPiece& piece = pieces[slice.piece];
+    if (piece.owner != rank()) continue;
+    const void* source = advance(piece.source, piece.source_type, slice.begin);
+    Task task{{source, piece.source_type, nullptr, piece.type, slice.count}, {}, slice.count};
+    for (int peer = 0; peer < size(); ++peer) {
+      void* to = advance(piece.destination, piece.type, slice.begin);
+      if (peer != rank()) {
+        const std::int64_t offset = channel_.post(peer).addresses[i];
+        to = offset == 0 ? nullptr : segment().at(offset);
+      }
+      // Ranks with a common buffer all name the same destination.
+      const auto& known = task.destinations;
+      if (to != nullptr && to != source &&
+          std::find(known.begin(), known.end(), to) == known.end()) {
+        task.destinations.push_back(to);
+      }
+    }
+    if (!task.destinations.empty()) tasks.push_back(std::move(task));
+  }
+  for_each_range(tasks, threads_, [](const Task& task, std::int64_t begin, std::int64_t count) {
+    // In stretches that stay in cache, so that memory gives the source only once.
+    constexpr std::int64_t kStretch = 16 * kBlock;
+    ConvertTask convert = task.convert;
+    for (std::int64_t at = begin; at < begin + count; at += kStretch) {
+      for (void* destination : task.destinations) {
+        convert.to = destination;
+        cpu::convert(convert, at, std::min(kStretch, begin + count - at));
+      }
+    }
+  });
+}
+
+void ShmTransport::stage(std::span<const GatherPiece> pieces, const Round& round) {
+  std::vector<ConvertTask> tasks;
+  for (const Slice& slice : round) {
+    const GatherPiece& piece = pieces[slice.piece];
+    if (piece.owner != rank()) continue;
+    tasks.push_back({advance(piece.source, piece.source_type, slice.begin), piece.source_type,
+                     channel_.outbox().staging + slice.staged_at, piece.type, slice.count});
+  }
+  for_each_range(tasks, threads_, cpu::convert);
+  channel_.meet();
+
+  tasks.clear();
+  for (const Slice& slice : round) {
+    const GatherPiece& piece = pieces[slice.piece];
+    const bool has_it = piece.owner == rank() && piece.destination == piece.source;
+    if (piece.destination == nullptr || has_it) continue;
+    tasks.push_back({channel_.post(piece.owner).staging + slice.staged_at, piece.type,
+                     advance(piece.destination, piece.type, slice.begin), piece.type, slice.count});
+  }
+  for_each_range(tasks, threads_, cpu::convert);
+}
+
+void ShmTransport::all_reduce_in_one_shot(const Tag& tag, void* values, DType type,
+                                          std::int64_t count) {
+  const ReducePiece whole{-1, type, count, values, {values, type}};
+  channel_.begin(tag, signature_of(tag, {&whole, 1}));
+  if (count > 0) std::memcpy(channel_.outbox().staging, values, bytes_of(type, count));
+  channel_.meet();
+
+  std::vector<const void*> sources(size());
+  for (int peer = 0; peer < size(); ++peer) sources[peer] = channel_.post(peer).staging;
+  const StrictFloats strict;
+  cpu::accumulate(sources, type, whole.sum, 0, count);
+}
+
+}  // namespace zerort

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "comm/shm/channel.hpp"
+#include "comm/transport.hpp"
+
+namespace zerort {
+
+/// Collectives among the processes or threads of one host.
+///
+/// Memory from allocate_shared() is used where it lies: an owner adds its peers' gradients straight
+/// from their buffers, and casts its weights straight into theirs. Any other memory goes through
+/// each rank's staging area, a round at a time.
+class ShmTransport final : public Transport {
+ public:
+  /// Collective over the segment's members: the group of them all.
+  static std::shared_ptr<ShmTransport> join(std::shared_ptr<Segment> segment, int index,
+                                            int job_rank);
+  ShmTransport(std::shared_ptr<Membership> membership, std::vector<int> members, int rank,
+               std::int64_t channel);
+
+  int rank() const override { return channel_.rank(); }
+  int size() const override { return channel_.size(); }
+  int job_rank(int rank) const override { return channel_.member(rank).job_rank; }
+  int host_of(int /*rank*/) const override { return 0; }
+  int local_rank() const override { return membership().index(); }
+
+  void reduce_scatter(const Tag& tag, std::span<const ReducePiece> pieces) override;
+  void all_gather(const Tag& tag, std::span<const GatherPiece> pieces) override;
+  void all_reduce(const Tag& tag, void* values, DType type, std::int64_t count) override;
+  std::shared_ptr<Transport> split(int color, int key) override;
+
+  Buffer allocate_shared(std::int64_t bytes) override { return membership().allocate(bytes); }
+  Buffer allocate_common(std::int64_t bytes) override;
+
+  void set_timeout(Seconds timeout) override { channel_.timeout = timeout; }
+  int threads() const override { return threads_; }
+  void set_threads(int threads) override { threads_ = threads; }
+  void report_error(std::string_view cause) noexcept override;
+  void cancel() noexcept override { channel_.cancel(); }
+  Seconds time_waiting() const override { return channel_.time_waiting(); }
+  std::int64_t network_bytes() const override { return 0; }
+
+ private:
+  /// Part of a piece, and its place in its owner's part of a staging area.
+  struct Slice {
+    std::size_t piece;
+    std::int64_t begin;
+    std::int64_t count;
+    std::int64_t staged_at;
+  };
+  using Round = std::vector<Slice>;
+
+  Membership& membership() const { return *channel_.membership(); }
+  Segment& segment() const { return membership().segment(); }
+  bool reachable(const void* address) const;
+
+  template <class Piece>
+  std::vector<Round> cut(std::span<const Piece> pieces, std::int64_t bytes_per_owner) const;
+  void offer_terms(std::span<const ReducePiece> pieces, const Round& round, std::int64_t lane);
+  void add_terms(std::span<const ReducePiece> pieces, const Round& round);
+  void push(std::span<const GatherPiece> pieces, const Round& round);
+  void stage(std::span<const GatherPiece> pieces, const Round& round);
+  void all_reduce_in_one_shot(const Tag& tag, void* values, DType type, std::int64_t count);
+
+  Channel channel_;
+  int threads_ = 1;
+};
+
+}  // namespace zerort

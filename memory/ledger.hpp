@@ -1,0 +1,52 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <string>
+
+#include "device/device.hpp"
+#include "zerort/report.hpp"
+
+namespace zerort {
+
+/// A number of bytes and its peak. One thread at a time changes it, and any may read it.
+class Gauge {
+ public:
+  explicit Gauge(std::string label) : label_(std::move(label)) {}
+
+  void add(std::int64_t bytes);
+  const std::string& label() const { return label_; }
+  MemoryUse read() const { return {label_, current_, peak_}; }
+
+ private:
+  std::string label_;
+  std::atomic<std::int64_t> current_ = 0;
+  std::atomic<std::int64_t> peak_ = 0;
+};
+
+/// Accounts for all of an engine's memory, by label. It must outlive the buffers.
+class Ledger {
+ public:
+  /// Allocates from `source` under `label`. Its MemoryError lists what holds the memory.
+  Allocate account(std::string label, Allocate source);
+
+  Gauge& live_gradients() { return live_gradients_; }
+  Gauge& gathered_weights() { return gathered_weights_; }
+  MemoryReport report() const;
+
+ private:
+  Buffer allocate(const std::string& label, const Allocate& source, std::int64_t bytes);
+  void charge(const std::string& label, std::int64_t bytes);
+  std::string holders() const;
+
+  mutable std::mutex mutex_;
+  std::deque<Gauge> labels_;
+  Gauge total_{"total"};
+  Gauge live_gradients_{"live gradients"};
+  Gauge gathered_weights_{"gathered weights"};
+  std::int64_t allocations_ = 0;
+};
+
+}  // namespace zerort

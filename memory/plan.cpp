@@ -1,0 +1,132 @@
+#include "memory/plan.hpp"
+
+#include <algorithm>
+
+#include "base/blocks.hpp"
+
+namespace zerort {
+namespace {
+
+std::int64_t choose_bucket(std::int64_t upper_bound, DeviceKind device, int ranks) {
+  // On the CPU, a gradient is still in cache when its bucket is added. A GPU's links need more
+  // to reach their speed, and so does each rank of a large job.
+  const std::int64_t suited = std::max<std::int64_t>(device == DeviceKind::cpu ? 1 << 20 : 16 << 20,
+                                                     std::int64_t{ranks} << 16);
+  return round_up(std::clamp<std::int64_t>(upper_bound, 1, suited), kBlock * ranks);
+}
+
+void extend(IndexRange& range, std::size_t index) {
+  if (range.size() == 0) range.first = index;
+  range.last = index + 1;
+}
+
+}  // namespace
+
+Plan::Plan(const ModelSpec& model, const ZeroSettings& zero, DeviceKind device, int rank, int ranks)
+    : rank_(rank),
+      ranks_(ranks),
+      sharding_(zero.stage),
+      bucket_elements_(choose_bucket(zero.reduce_bucket_size, device, ranks)),
+      parameters_(model.parameters.size()) {
+  if (sharding_.weights) choose_residents(model, zero);
+  for (std::size_t unit = model.units.size(); unit-- > 0;) plan_unit(model, unit);
+}
+
+void Plan::choose_residents(const ModelSpec& model, const ZeroSettings& zero) {
+  std::int64_t room = zero.model_persistence_threshold;
+  for (std::size_t unit = 0; unit < model.units.size(); ++unit) {
+    for (const std::size_t index : model.units[unit].parameters) {
+      const ParameterSpec& parameter = model.parameters[index];
+      if (parameter.local() || parameter.units.front() != unit) continue;
+      parameters_[index].resident =
+          parameter.elements() <= std::min(zero.param_persistence_threshold, room);
+      if (parameters_[index].resident) room -= parameter.elements();
+    }
+  }
+}
+
+void Plan::plan_unit(const ModelSpec& model, std::size_t unit) {
+  std::vector<std::size_t> trainable;
+  std::vector<std::size_t> frozen;
+  std::vector<std::size_t> tied;
+  const std::vector<std::size_t>& members = model.units[unit].parameters;
+  for (auto index = members.rbegin(); index != members.rend(); ++index) {
+    const ParameterSpec& parameter = model.parameters[*index];
+    if (parameter.units.front() != unit || parameter.elements() == 0) continue;
+    if (parameter.local()) {
+      add_piece({*index, 0, parameter.elements(), rank_});
+    } else if (parameter.units.size() > 1) {
+      tied.push_back(*index);
+    } else {
+      (parameter.trainable() ? trainable : frozen).push_back(*index);
+    }
+  }
+  cut(model, trainable);
+  cut(model, frozen);
+  // A tied gradient comes late, and would hold up whatever shared its bucket.
+  for (const std::size_t index : tied) cut(model, {index});
+}
+
+// Small parameters gather in a bucket. One that overflows it also ends its own last bucket, so that
+// a large gradient never waits for the next.
+void Plan::cut(const ModelSpec& model, const std::vector<std::size_t>& parameters) {
+  if (parameters.empty()) return;
+  const bool trainable = model.parameters[parameters.front()].trainable();
+  std::vector<Span> spans;
+  std::int64_t room = bucket_elements_;
+  for (const std::size_t index : parameters) {
+    const std::int64_t elements = model.parameters[index].elements();
+    for (std::int64_t offset = 0; offset < elements;) {
+      const std::int64_t count = std::min(elements - offset, room);
+      spans.push_back({index, offset, count});
+      room -= round_up(count, kBlock);
+      if (room == 0 || offset > 0) {
+        deal(spans, trainable);
+        spans.clear();
+        room = bucket_elements_;
+      }
+      offset += count;
+    }
+  }
+  if (!spans.empty()) deal(spans, trainable);
+}
+
+// Each rank gets a run of blocks. The odd ones go round, so no rank ends up with more than one
+// extra.
+void Plan::deal(const std::vector<Span>& spans, bool trainable) {
+  std::int64_t blocks = 0;
+  for (const Span& span : spans) blocks += blocks_in(span.count);
+  std::int64_t& turn = turns_[trainable ? 1 : 0];
+  const auto share_of = [&](int rank) {
+    const bool odd = (rank - turn + ranks_) % ranks_ < blocks % ranks_;
+    return (blocks / ranks_ + (odd ? 1 : 0)) * kBlock;
+  };
+
+  Bucket bucket{{pieces_.size(), 0}, {}, 0};
+  int owner = 0;
+  std::int64_t room = share_of(owner);
+  for (const Span& span : spans) {
+    for (std::int64_t done = 0; done < span.count;) {
+      while (room == 0) room = share_of(++owner);
+      const std::int64_t count = std::min(span.count - done, room);
+      add_piece({span.parameter, span.offset + done, count, owner});
+      room -= round_up(count, kBlock);
+      done += count;
+    }
+    bucket.parameters.push_back(span.parameter);
+    bucket.elements += span.count;
+  }
+  turn = (turn + blocks) % ranks_;
+
+  if (!trainable) return;
+  bucket.pieces.last = pieces_.size();
+  for (const Span& span : spans) extend(parameters_[span.parameter].buckets, buckets_.size());
+  buckets_.push_back(std::move(bucket));
+}
+
+void Plan::add_piece(const Piece& piece) {
+  extend(parameters_[piece.parameter].pieces, pieces_.size());
+  pieces_.push_back(piece);
+}
+
+}  // namespace zerort
