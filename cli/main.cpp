@@ -1,12 +1,16 @@
 // The `zerort` command. This is the only file that includes the argument parser.
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <climits>
 #include <cstdio>
 #include <exception>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "base/fail.hpp"
 #include "cli/commands.hpp"
+#include "cli/launch.hpp"
 
 namespace zerort::cli {
 namespace {
@@ -19,6 +23,32 @@ void add_config_options(CLI::App& command, ConfigArguments& arguments) {
   command.add_option("--set", arguments.assignments, "Set a key, whatever the file says")
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
+}
+
+/// Takes `launch`'s PROGRAM and all that follows off the end of `words`, out of the parser's sight.
+std::vector<std::string> take_program(std::vector<std::string>& words) {
+  if (words.empty() || words[0] != "launch") return {};
+  auto word = words.begin() + 1;
+  while (word != words.end() && word->starts_with('-') && *word != "--") {
+    const bool takes_value = *word == "-n" || *word == "--ranks";
+    if (++word != words.end() && takes_value) ++word;
+  }
+  std::vector<std::string> program(word + (word != words.end() && *word == "--"), words.end());
+  words.erase(word, words.end());
+  return program;
+}
+
+void add_launch(CLI::App& app, const std::vector<std::string>& program, int& status) {
+  const auto ranks = std::make_shared<int>();
+  CLI::App& command = *app.add_subcommand("launch", "Run a program as N ranks on this host");
+  command.footer("The options are followed by PROGRAM [ARG...], which is passed on untouched.");
+  command.add_option("-n,--ranks", *ranks, "The number of ranks")
+      ->required()
+      ->check(CLI::Range(1, INT_MAX));
+  command.callback([ranks, &program, &status] {
+    if (program.empty()) fail("no program to launch: zerort launch -n N PROGRAM [ARG...]");
+    status = launch(*ranks, program);
+  });
 }
 
 void add_check(CLI::App& app) {
@@ -44,10 +74,15 @@ int run(int argc, char** argv) {
   CLI::App app("ZeRO sharded training for C++ training loops", "zerort");
   app.set_version_flag("--version", "zerort " ZERORT_VERSION);
   app.require_subcommand(0, 1);
+  std::vector<std::string> words(argv + 1, argv + argc);
+  const std::vector<std::string> program = take_program(words);
+  int status = 0;
+  add_launch(app, program, status);
   add_check(app);
   add_reference(app);
   try {
-    app.parse(argc, argv);
+    std::ranges::reverse(words);  // As the parser wants them.
+    app.parse(words);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kBadInput;
   }
@@ -56,7 +91,7 @@ int run(int argc, char** argv) {
     return kBadInput;
   }
   if (std::fflush(stdout) != 0) fail_errno("cannot write the output");
-  return 0;
+  return status;
 }
 
 }  // namespace
