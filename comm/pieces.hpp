@@ -33,6 +33,19 @@ struct GatherPiece {
   DType source_type;
 };
 
+/// A reduce-scatter as NCCL and MPI define it: equal parts of one buffer, added in the library's
+/// own order and rounded to `type` along the way.
+struct NativeReduce {
+  enum class Op : std::uint8_t { sum, average, premultiplied_sum };
+
+  void* terms;   ///< `count` elements for each rank, in rank order. They may be overwritten.
+  void* result;  ///< `count` elements, apart from `terms`.
+  DType type;    ///< f32, bf16 or f16.
+  std::int64_t count;
+  Op op = Op::sum;
+  float factor = 1;  ///< What a premultiplied sum multiplies each term by.
+};
+
 /// A hash of all that the ranks must agree on.
 std::uint64_t signature_of(const Tag& tag, std::span<const ReducePiece> pieces);
 std::uint64_t signature_of(const Tag& tag, std::span<const GatherPiece> pieces);

@@ -23,6 +23,11 @@ void CpuCommunicator::all_reduce(Tag tag, void* values, DType type, std::int64_t
   });
 }
 
+void CpuCommunicator::reduce_natively(Tag tag, const NativeReduce& reduce, Stream stream) {
+  run_in_turn(stream,
+              [this, tag = std::move(tag), reduce] { transport_->reduce_natively(tag, reduce); });
+}
+
 Buffer CpuCommunicator::allocate_shared(std::int64_t bytes, const Allocate& plain) {
   return transport_->size() == 1 ? plain(bytes) : transport_->allocate_shared(bytes);
 }

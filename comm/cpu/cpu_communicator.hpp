@@ -16,6 +16,7 @@ class CpuCommunicator final : public Communicator {
   void reduce_scatter(Tag tag, std::vector<ReducePiece> pieces, Stream stream) override;
   void all_gather(Tag tag, std::vector<GatherPiece> pieces, Stream stream) override;
   void all_reduce(Tag tag, void* values, DType type, std::int64_t count, Stream stream) override;
+  void reduce_natively(Tag tag, const NativeReduce& reduce, Stream stream) override;
   Buffer allocate_shared(std::int64_t bytes, const Allocate& plain) override;
   Buffer allocate_common(std::int64_t bytes, const Allocate& plain) override;
   void cancel() noexcept override { transport_->cancel(); }
