@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/fail.hpp"
+#include "cli/checkpoint.hpp"
 #include "cli/commands.hpp"
 #include "cli/launch.hpp"
 
@@ -64,6 +65,25 @@ void add_check(CLI::App& app) {
   command.callback([arguments] { check(*arguments); });
 }
 
+void add_checkpoint(CLI::App& app) {
+  const auto arguments = std::make_shared<CheckpointArguments>();
+  CLI::App& group = *app.add_subcommand("checkpoint", "Describe, verify or export a checkpoint");
+  group.require_subcommand(1);
+  const auto add = [&](const char* name, const char* help, auto run) {
+    CLI::App* command = group.add_subcommand(name, help);
+    command
+        ->add_option("PATH", arguments->path, "A checkpoint, or a directory to take the newest of")
+        ->required();
+    return command->callback([arguments, run] { run(*arguments); });
+  };
+  add("info", "Show what it holds", print_checkpoint)
+      ->add_flag("--tensors", arguments->each_tensor, "List every tensor");
+  add("verify", "Check every byte against its checksum", verify_checkpoint);
+  CLI::App* command = add("export", "Write its weights as one safetensors file", export_checkpoint);
+  command->add_option("FILE", arguments->file, "The file to write")->required();
+  command->add_option("--dtype", arguments->type, "fp32, bf16 or fp16")->capture_default_str();
+}
+
 void add_reference(CLI::App& app) {
   app.add_subcommand("keys", "Describe every config key, in Markdown")->callback(print_keys);
   app.add_subcommand("schema", "Print a JSON Schema of the config, for editors")
@@ -79,6 +99,7 @@ int run(int argc, char** argv) {
   int status = 0;
   add_launch(app, program, status);
   add_check(app);
+  add_checkpoint(app);
   add_reference(app);
   try {
     std::ranges::reverse(words);  // As the parser wants them.

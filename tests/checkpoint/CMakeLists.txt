@@ -1,0 +1,1 @@
+zerort_add_tests(checkpoint LIBRARIES zerort_internal PROGRAMS zerort_cli)

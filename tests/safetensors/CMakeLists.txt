@@ -1,0 +1,1 @@
+zerort_add_tests(safetensors LIBRARIES zerort::zerort)
