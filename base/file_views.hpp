@@ -8,20 +8,13 @@
 #include <type_traits>
 #include <vector>
 
+#include "base/blocks.hpp"
 #include "zerort/view.hpp"
 
 namespace zerort {
 
 /// Few enough elements that they are still in the core's cache when the next pass wants them.
 constexpr std::int64_t kCachedElements = 1 << 16;
-
-inline std::int64_t bytes_of(DType type, std::int64_t elements) {
-  return static_cast<std::int64_t>(size_of(type)) * elements;
-}
-
-constexpr bool is_parameter_type(DType type) {
-  return type == DType::f32 || type == DType::bf16 || type == DType::f16;
-}
 
 /// Whether values of one type can be read or written as the other.
 constexpr bool converts(DType from, DType to) {
