@@ -41,6 +41,8 @@ class Device {
   virtual bool is_host() const = 0;
   /// Throws InputError unless `data` is this device's memory.
   virtual void check_address(const void* data) const = 0;
+  /// Throws InputError for what cannot be a stream of this device.
+  virtual void check_stream(Stream /*stream*/) const {}
 
   virtual Buffer allocate(std::int64_t bytes) = 0;
   /// Host memory that copy() is quickest with.

@@ -21,6 +21,10 @@ void CpuDevice::check_address(const void* data) const {
   if (data == nullptr) fail("its address is null");
 }
 
+void CpuDevice::check_stream(Stream stream) const {
+  if (stream != Stream{}) worker(stream);
+}
+
 Buffer CpuDevice::allocate(std::int64_t bytes) { return allocate_private(bytes); }
 
 Stream CpuDevice::create_stream(std::string_view name) {

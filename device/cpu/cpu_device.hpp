@@ -19,6 +19,7 @@ class CpuDevice final : public Device {
   DeviceKind kind() const override { return DeviceKind::cpu; }
   bool is_host() const override { return true; }
   void check_address(const void* data) const override;
+  void check_stream(Stream stream) const override;
 
   Buffer allocate(std::int64_t bytes) override;
   Buffer allocate_host(std::int64_t bytes) override { return allocate(bytes); }

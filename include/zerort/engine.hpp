@@ -156,7 +156,7 @@ class ZERORT_API Engine {
   /// Local. The hook: the gradient is reduced, added and released, in its turn.
   void gradient_ready(Gradient gradient, Stream stream = {});
   /// Local. The hook, for a buffer of the caller's. `release` is called once work on `stream` may
-  /// reuse the buffer: before step() returns, and at once if this call throws.
+  /// reuse the buffer: before step() returns, and at once if this call throws InputError.
   void gradient_ready(Parameter parameter, const ConstView& gradient, std::function<void()> release,
                       Stream stream = {});
   /// Local. Says early that this rank has no gradient for it, so that later ones need not wait.
@@ -193,6 +193,8 @@ class ZERORT_API Engine {
 
  private:
   friend struct Runtime;
+  explicit Engine(std::shared_ptr<Runtime> runtime);
+  Scope open(const Unit* unit, bool backward, Stream stream);
 
   std::shared_ptr<Runtime> runtime_;
 };

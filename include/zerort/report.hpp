@@ -29,7 +29,7 @@ struct MemoryReport {
 /// Seconds that the caller's threads have spent in the engine since it started.
 struct TimeReport {
   double gather = 0;   ///< Opening scopes.
-  double reduce = 0;   ///< Loans, hooks and the ends of backward passes.
+  double reduce = 0;   ///< Hooks, and the ends of backward passes.
   double norm = 0;     ///< Agreeing on the gradient's norm.
   double update = 0;   ///< The optimizer, and spreading the new weights.
   double waiting = 0;  ///< Blocked on a peer, on any thread. It overlaps the others.

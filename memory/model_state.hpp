@@ -1,0 +1,29 @@
+#pragma once
+
+#include <vector>
+
+#include "memory/layout.hpp"
+
+namespace zerort {
+
+/// A rank's weights, gradient sums and optimizer state, all in device memory.
+struct ModelState {
+  ModelState(const ModelSpec& model, const Plan& plan) : layouts(model, plan) {}
+  ModelState(const ModelState&) = delete;
+  ModelState& operator=(const ModelState&) = delete;
+
+  /// The piece's weights in their own type. Null where this rank keeps none.
+  void* weights_at(std::size_t piece) const {
+    void* resident = resident_weights.at(piece);
+    return resident != nullptr ? resident : own_weights.at(piece);
+  }
+
+  StateLayouts layouts;
+  Store resident_weights;
+  Store own_weights;
+  Store sums;
+  Store masters;
+  std::vector<Store> moments;
+};
+
+}  // namespace zerort

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "optimizer/rule.hpp"
+#include "zerort/view.hpp"
+
+namespace zerort {
+
+struct UpdateTask {
+  const float* sum;
+  float* master;
+  float* moments[kMostMoments];
+  /// Gets the new master, rounded to `type`. May be null.
+  void* weights;
+  DType type;
+  std::int64_t count;
+};
+
+class UpdateKernels {
+ public:
+  virtual ~UpdateKernels() = default;
+
+  /// One pass over each task, in which the gradient is `sum * gradient_factor`.
+  virtual void update(const Rule& rule, float gradient_factor, std::vector<UpdateTask> tasks,
+                      Stream stream) = 0;
+};
+
+}  // namespace zerort

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "comm/communicator.hpp"
+#include "comm/kernels.hpp"
+#include "optimizer/update_kernels.hpp"
+
+namespace zerort {
+
+/// All that differs between one kind of device and another.
+struct Backend {
+  std::unique_ptr<Device> device;
+  std::unique_ptr<Kernels> kernels;
+  std::unique_ptr<UpdateKernels> updates;
+  Connect connect;
+};
+
+struct BackendOptions {
+  DeviceKind device;
+  int local_rank;
+  int threads;
+  /// Whether communication should run beside the caller's work.
+  bool overlap;
+};
+
+using MakeBackend = std::function<Backend(const BackendOptions&)>;
+
+Backend make_backend(const BackendOptions& options);
+
+}  // namespace zerort

@@ -1,0 +1,175 @@
+#include "runtime/backward_pass.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/fail.hpp"
+
+namespace zerort {
+namespace {
+
+/// With overlap: one batch being added, and one queued so that the link never idles.
+constexpr std::size_t kBatchesInFlight = 2;
+
+}  // namespace
+
+BackwardPass::BackwardPass(Context& context, const BatchClock& clock, GradientBuffers& buffers,
+                           GradientSums& sums)
+    : context_(context),
+      clock_(clock),
+      buffers_(buffers),
+      sums_(sums),
+      queue_(context.plan),
+      entries_(context.model.parameters.size()) {}
+
+void* BackwardPass::lend(std::size_t parameter, Fill fill, Stream stream) {
+  check_awaited(parameter);
+  check_not_lent(parameter);
+  void* data = buffers_.lend(parameter, fill, stream);
+  entries_[parameter].lent = true;
+  return data;
+}
+
+void BackwardPass::drop_loan(std::size_t parameter) {
+  entries_[parameter].lent = false;
+  buffers_.take_back(parameter);
+}
+
+void BackwardPass::give_loan(std::size_t parameter, Stream stream) {
+  check_awaited(parameter);
+  buffers_.hold_loan(parameter, stream);
+  entries_[parameter].lent = false;
+  settle(parameter, Status::given);
+}
+
+void BackwardPass::give(std::size_t parameter, const ConstView& gradient,
+                        std::function<void()>& release, Stream stream) {
+  check_awaited(parameter);
+  check_not_lent(parameter);
+  const ParameterSpec& spec = context_.model.parameters[parameter];
+  const bool flat = gradient.shape() == Shape{spec.elements()};
+  if ((gradient.shape() != spec.shape && !flat) || gradient.type() != spec.type() ||
+      gradient.device() != context_.device().kind()) {
+    fail("the gradient of '{}' is {} {} on {}; it must be {} {} on {}", spec.name,
+         gradient.shape().to_string(), name_of(gradient.type()), name_of(gradient.device()),
+         spec.shape.to_string(), name_of(spec.type()), name_of(context_.device().kind()));
+  }
+  try {
+    context_.device().check_stream(stream);
+    if (spec.elements() > 0) context_.device().check_address(gradient.address());
+  } catch (const InputError& error) {
+    fail("the gradient of '{}' cannot be used: {}", spec.name, error.what());
+  }
+  buffers_.hold(parameter, gradient.address(), std::exchange(release, nullptr), stream);
+  settle(parameter, Status::given);
+}
+
+void BackwardPass::declare_unused(std::size_t parameter) {
+  const ParameterSpec& spec = context_.model.parameters[parameter];
+  if (entries_[parameter].status == Status::given) {
+    fail("'{}' was declared unused after it had been given a gradient", spec.name);
+  }
+  check_not_lent(parameter);
+  if (entries_[parameter].status == Status::awaited) settle(parameter, Status::missing);
+}
+
+void BackwardPass::close_scope(std::size_t unit) {
+  under_way_ = true;
+  for (const std::size_t parameter : context_.model.units[unit].parameters) {
+    Entry& entry = entries_[parameter];
+    const std::size_t scopes = context_.model.parameters[parameter].units.size();
+    if (++entry.scopes_closed < scopes) continue;
+    if (entry.status == Status::awaited && !entry.lent) settle(parameter, Status::missing);
+    if (entry.scopes_closed == scopes) queue_.leave(parameter);
+  }
+  queue_.admit_left();
+}
+
+void BackwardPass::advance() {
+  if (!context_.settings.immediate_grad_update) return;
+  issue();
+  buffers_.release_read(context_.overlap ? kBatchesInFlight : 0);
+  if (context_.plan.sharding().gradients && !warned_) warn_of_late_gradient();
+}
+
+void BackwardPass::finish() {
+  for (std::size_t parameter = 0; parameter < entries_.size(); ++parameter) {
+    if (entries_[parameter].status != Status::awaited) continue;
+    if (entries_[parameter].lent) {
+      context_.defer(std::make_exception_ptr(InputError(
+          fmt::format("the gradient of '{}' was still on loan when its micro-batch ended",
+                      context_.model.parameters[parameter].name))));
+    }
+    settle(parameter, Status::missing);
+  }
+  queue_.admit_all();
+  issue();
+  buffers_.release_read(0);
+
+  for (Entry& entry : entries_) entry = {.lent = entry.lent, .used = entry.used};
+  queue_.start_pass();
+  under_way_ = false;
+}
+
+void BackwardPass::start_step() {
+  for (Entry& entry : entries_) entry.used = false;
+  sums_.start_step();
+}
+
+void BackwardPass::check_awaited(std::size_t parameter) const {
+  const ParameterSpec& spec = context_.model.parameters[parameter];
+  if (!spec.trainable()) fail("'{}' is frozen, and takes no gradient", spec.name);
+  if (!clock_.micro_batch()) {
+    fail("'{}' was given a gradient in a round where this rank is idle: micro_batch() is empty",
+         spec.name);
+  }
+  if (entries_[parameter].status == Status::given) {
+    fail(
+        "'{}' was given a second gradient in one micro-batch; sum its uses first, and call "
+        "step() after each backward pass",
+        spec.name);
+  }
+  if (entries_[parameter].status == Status::missing) {
+    fail("'{}' was given a gradient after its backward scope closed, or it was declared unused",
+         spec.name);
+  }
+}
+
+void BackwardPass::check_not_lent(std::size_t parameter) const {
+  if (entries_[parameter].lent) {
+    fail("the gradient of '{}' is already on loan", context_.model.parameters[parameter].name);
+  }
+}
+
+void BackwardPass::settle(std::size_t parameter, Status status) {
+  under_way_ = true;
+  entries_[parameter].status = status;
+  if (status == Status::given) entries_[parameter].used = true;
+  if (!sums_.added_here(parameter)) {
+    queue_.settle(parameter);
+  } else if (status == Status::given) {
+    to_add_here_.push_back(parameter);
+  }
+}
+
+void BackwardPass::issue() {
+  for (const std::size_t parameter : to_add_here_) sums_.add_here(parameter);
+  to_add_here_.clear();
+  while (const std::optional<std::size_t> bucket = queue_.pop()) sums_.reduce(*bucket);
+}
+
+void BackwardPass::warn_of_late_gradient() {
+  const std::optional<std::size_t> bucket = queue_.obstacle();
+  if (!bucket) return;
+  warned_ = true;
+  const std::vector<std::size_t>& members = context_.plan.buckets()[*bucket].parameters;
+  const auto late = std::find_if(members.begin(), members.end(), [&](std::size_t parameter) {
+    return entries_[parameter].status == Status::awaited;
+  });
+  context_.log.warn(fmt::format(
+      "the gradient of '{}' is late, so others are held in memory for it. Give gradients in the "
+      "reverse order of declaration, or say early that one is unused",
+      context_.model.parameters[*late].name));
+}
+
+}  // namespace zerort

@@ -1,0 +1,179 @@
+// The public Engine: each call takes the lock, and hands over to the part whose job it is.
+#include <cmath>
+#include <utility>
+
+#include "base/fail.hpp"
+#include "runtime/step.hpp"
+#include "runtime/whole_tensors.hpp"
+
+namespace zerort {
+namespace {
+
+void check_accumulating(const Runtime& runtime, std::string_view call) {
+  if (runtime.verdict) fail("{} came between finish_gradients() and apply() or discard()", call);
+}
+
+}  // namespace
+
+Engine::Engine(const World& world, const Config& config, const Model& model, EngineOptions options)
+    : Engine(Runtime::start(world, config, model, std::move(options))) {}
+
+Engine::Engine(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
+
+std::optional<std::int64_t> Engine::micro_batch() const {
+  const Call call(Runtime::of(*this));
+  return runtime_->clock.micro_batch();
+}
+
+std::int64_t Engine::micro_batch_size() const {
+  return Runtime::of(*this).clock.sizes().micro_batch_size;
+}
+
+std::int64_t Engine::micro_batches_per_step() const {
+  return Runtime::of(*this).clock.sizes().micro_batches;
+}
+
+double Engine::loss_scale() const {
+  const Call call(Runtime::of(*this));
+  return runtime_->loss_scaler.scale();
+}
+
+Scope Engine::forward(const Unit& unit, Stream stream) { return open(&unit, false, stream); }
+
+Scope Engine::backward(const Unit& unit, Stream stream) { return open(&unit, true, stream); }
+
+Scope Engine::gather_all(Stream stream) { return open(nullptr, false, stream); }
+
+Scope Engine::open(const Unit* unit, bool backward, Stream stream) {
+  Runtime& runtime = Runtime::of(*this);
+  Scope scope;
+  scope.backward_ = backward;
+  scope.stream_ = stream;
+  local_call(runtime, &TimeReport::reduce, [&] {
+    if (unit != nullptr) scope.unit_ = runtime.model.index_of(*unit);
+    if (backward) check_accumulating(runtime, "a backward scope");
+    runtime.pass.advance();  // For scopes that were dropped, and so could not communicate.
+  });
+  local_call(runtime, &TimeReport::gather,
+             [&] { runtime.gatherer.open(scope.unit_, backward, stream); });
+  scope.runtime_ = runtime_;
+  return scope;
+}
+
+ConstView Engine::weights(Parameter parameter) const {
+  Runtime& runtime = Runtime::of(*this);
+  return local_call(runtime, nullptr,
+                    [&] { return runtime.gatherer.view(runtime.model.index_of(parameter)); });
+}
+
+Gradient Engine::gradient(Parameter parameter, Fill fill, Stream stream) {
+  Runtime& runtime = Runtime::of(*this);
+  Gradient loan;
+  local_call(runtime, nullptr, [&] {
+    check_accumulating(runtime, "gradient()");
+    loan.parameter_ = runtime.model.index_of(parameter);
+    loan.data_ = runtime.pass.lend(loan.parameter_, fill, stream);
+  });
+  loan.runtime_ = runtime_;
+  return loan;
+}
+
+void Engine::gradient_ready(Gradient gradient, Stream stream) {
+  Runtime& runtime = Runtime::of(*this);
+  local_call(runtime, &TimeReport::reduce, [&] {
+    if (gradient.runtime_ != runtime_) fail("this Gradient is empty, or another engine's");
+    check_accumulating(runtime, "gradient_ready()");
+    runtime.pass.give_loan(gradient.parameter_, stream);
+    gradient.runtime_.reset();
+    runtime.pass.advance();
+  });
+}
+
+void Engine::gradient_ready(Parameter parameter, const ConstView& gradient,
+                            std::function<void()> release, Stream stream) {
+  try {
+    Runtime& runtime = Runtime::of(*this);
+    local_call(runtime, &TimeReport::reduce, [&] {
+      check_accumulating(runtime, "gradient_ready()");
+      runtime.pass.give(runtime.model.index_of(parameter), gradient, release, stream);
+      runtime.pass.advance();
+    });
+  } catch (...) {
+    if (release) release();
+    throw;
+  }
+}
+
+void Engine::gradient_unused(Parameter parameter) {
+  Runtime& runtime = Runtime::of(*this);
+  local_call(runtime, &TimeReport::reduce, [&] {
+    check_accumulating(runtime, "gradient_unused()");
+    runtime.pass.declare_unused(runtime.model.index_of(parameter));
+    runtime.pass.advance();
+  });
+}
+
+StepResult Engine::step(const StepOptions& options) {
+  Runtime& runtime = Runtime::of(*this);
+  Call call(runtime, &TimeReport::reduce);
+  if (!end_micro_batch(runtime, call, options)) return {};
+  call.enter(&TimeReport::update);
+  confirm_verdict(runtime, "apply");
+  return apply_verdict(runtime, options.stream);
+}
+
+std::optional<double> Engine::finish_gradients(const StepOptions& options) {
+  Call call(Runtime::of(*this), &TimeReport::reduce);
+  return end_micro_batch(*runtime_, call, options);
+}
+
+StepResult Engine::apply(Stream stream) {
+  const Call call(Runtime::of(*this), &TimeReport::update);
+  runtime_->device().check_stream(stream);
+  confirm_verdict(*runtime_, "apply");
+  return apply_verdict(*runtime_, stream);
+}
+
+StepResult Engine::discard() {
+  const Call call(Runtime::of(*this), &TimeReport::update);
+  confirm_verdict(*runtime_, "discard");
+  return discard_verdict(*runtime_);
+}
+
+void Engine::set_learning_rate(double lr) {
+  Runtime& runtime = Runtime::of(*this);
+  local_call(runtime, nullptr, [&] {
+    if (!std::isfinite(lr) || lr < 0) {
+      fail("the learning rate is {}; it must be a finite number, 0 or more", lr);
+    }
+    runtime.optimizer.counters.lr = lr;
+  });
+}
+
+void Engine::read(Parameter parameter, Field field, std::span<float> values) {
+  const Call call(Runtime::of(*this));
+  read_tensor(*runtime_, parameter, field, values);
+}
+
+void Engine::write(Parameter parameter, Field field, std::span<const float> values) {
+  const Call call(Runtime::of(*this));
+  write_tensor(*runtime_, parameter, field, values);
+}
+
+const World& Engine::data_group() const { return Runtime::of(*this).groups.callers_data; }
+
+const World& Engine::tensor_group() const { return Runtime::of(*this).groups.callers_tensor; }
+
+Progress Engine::progress() const {
+  const Call call(Runtime::of(*this));
+  return runtime_->clock.progress;
+}
+
+MemoryReport Engine::memory() const { return Runtime::of(*this).ledger.report(); }
+
+TimeReport Engine::times() const {
+  const Call call(Runtime::of(*this));
+  return runtime_->time_report();
+}
+
+}  // namespace zerort

@@ -1,0 +1,89 @@
+// Loans and scopes: what the caller holds of an engine, and what dropping them does.
+#include <algorithm>
+#include <utility>
+
+#include "base/fail.hpp"
+#include "runtime/runtime.hpp"
+
+namespace zerort {
+namespace {
+
+/// A destructor cannot throw, so a failure in one waits for the next boundary.
+template <class Work>
+void drop(const std::shared_ptr<Runtime>& runtime, const Work& work) noexcept {
+  if (!runtime) return;
+  const std::lock_guard lock(runtime->mutex);
+  try {
+    work(*runtime);
+  } catch (...) {
+    runtime->defer(std::current_exception());
+  }
+}
+
+void end_scope(Runtime& runtime, std::optional<std::size_t> unit, bool backward, Stream stream) {
+  if (backward) runtime.pass.close_scope(*unit);
+  runtime.gatherer.close(unit, stream);
+}
+
+}  // namespace
+
+Gradient::Gradient(Gradient&& other) noexcept = default;
+
+Gradient& Gradient::operator=(Gradient&& other) noexcept {
+  Gradient taken(std::move(other));
+  std::swap(runtime_, taken.runtime_);
+  std::swap(parameter_, taken.parameter_);
+  std::swap(data_, taken.data_);
+  return *this;
+}
+
+Gradient::~Gradient() {
+  drop(runtime_, [this](Runtime& runtime) { runtime.pass.drop_loan(parameter_); });
+}
+
+View Gradient::view() const {
+  if (!runtime_) fail("this Gradient is empty: it was never lent, or has been handed in");
+  const ParameterSpec& spec = runtime_->model.parameters[parameter_];
+  return {data_, spec.type(), spec.shape, runtime_->device().kind()};
+}
+
+Scope::Scope(Scope&& other) noexcept = default;
+
+Scope& Scope::operator=(Scope&& other) noexcept {
+  Scope taken(std::move(other));
+  std::swap(runtime_, taken.runtime_);
+  std::swap(unit_, taken.unit_);
+  std::swap(backward_, taken.backward_);
+  std::swap(stream_, taken.stream_);
+  return *this;
+}
+
+Scope::~Scope() {
+  drop(runtime_, [this](Runtime& runtime) { end_scope(runtime, unit_, backward_, stream_); });
+}
+
+ConstView Scope::operator[](Parameter parameter) const {
+  if (!runtime_) fail("this Scope is closed");
+  return local_call(*runtime_, nullptr, [&] {
+    const ModelSpec& model = runtime_->model;
+    const std::size_t index = model.index_of(parameter);
+    const std::vector<std::size_t>& units = model.parameters[index].units;
+    if (unit_ && std::find(units.begin(), units.end(), *unit_) == units.end()) {
+      fail("'{}' is not in unit '{}', nor tied to it", model.parameters[index].name,
+           model.units[*unit_].name);
+    }
+    return runtime_->gatherer.view(index);
+  });
+}
+
+void Scope::close() {
+  const std::shared_ptr<Runtime> runtime = runtime_;
+  if (!runtime) return;
+  local_call(*runtime, &TimeReport::reduce, [&] {
+    runtime_.reset();
+    end_scope(*runtime, unit_, backward_, stream_);
+    runtime->pass.advance();
+  });
+}
+
+}  // namespace zerort

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "optimizer/loss_scaler.hpp"
+#include "optimizer/optimizer.hpp"
+#include "runtime/backward_pass.hpp"
+#include "runtime/weight_gatherer.hpp"
+
+namespace zerort {
+
+/// What the ranks have agreed on about a step's gradient. It exists between the step's halves.
+struct Verdict {
+  /// The gradient is the sum times this.
+  double scale = 0;
+  double norm = 0;
+  bool finite = true;
+  bool has_tokens = true;
+  /// By parameter: no rank used it, and it is set to be skipped then.
+  std::vector<bool> left_out;
+  /// This rank has written to a sum since the norm was taken.
+  bool edited = false;
+};
+
+/// An engine's parts. The Engine, its scopes and its loans all share it.
+struct Runtime : Context {
+  /// Collective.
+  static Engine start(const World& world, const Config& config, const Model& declared,
+                      EngineOptions chosen, const MakeBackend& make = make_backend);
+  /// Throws InputError for an engine that has been moved from.
+  static Runtime& of(const Engine& engine);
+
+  Runtime(const World& world, const Config& config, const Model& declared, EngineOptions chosen,
+          const MakeBackend& make);
+  ~Runtime();
+
+  TimeReport time_report() const;
+
+  BatchClock clock;
+  GradientBuffers buffers;
+  GradientSums sums;
+  BackwardPass pass;
+  WeightGatherer gatherer;
+  Optimizer optimizer;
+  LossScaler loss_scaler;
+  std::optional<Verdict> verdict;
+  TimeReport times;
+  std::int64_t steps_timed = 0;
+
+  /// Recursive, because a callback may drop a loan or a scope.
+  std::recursive_mutex mutex;
+  bool in_call = false;
+
+ private:
+  void allocate_and_initialize();
+  void announce() const;
+};
+
+/// One call of the caller's. It holds the engine's lock, and charges its time to `phase`.
+class Call {
+ public:
+  explicit Call(Runtime& runtime, double TimeReport::* phase = nullptr);
+  ~Call();
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  /// Charges the time from now on to another phase.
+  void enter(double TimeReport::* phase);
+
+ private:
+  Runtime& runtime_;
+  std::lock_guard<std::recursive_mutex> lock_;
+  double TimeReport::* phase_ = nullptr;
+  std::chrono::steady_clock::time_point since_;
+};
+
+/// Runs a call that peers know nothing of. What it throws, they learn at the next boundary.
+template <class Work>
+auto local_call(Runtime& runtime, double TimeReport::* phase, const Work& work) {
+  const Call call(runtime, phase);
+  try {
+    return work();
+  } catch (...) {
+    runtime.defer(std::current_exception());
+    throw;
+  }
+}
+
+}  // namespace zerort

@@ -1,0 +1,253 @@
+#include "runtime/whole_tensors.hpp"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/fail.hpp"
+#include "runtime/step.hpp"
+
+namespace zerort {
+namespace {
+
+std::string_view field_name(Field field) {
+  constexpr std::string_view kNames[] = {"master", "gradient", "first moment", "second moment"};
+  return kNames[static_cast<std::size_t>(field)];
+}
+
+std::size_t moment_index(Field field) { return field == Field::first_moment ? 0 : 1; }
+
+const Store& store_of(const Runtime& runtime, Field field) {
+  if (field == Field::master) return runtime.state.masters;
+  if (field == Field::gradient) return runtime.state.sums;
+  return runtime.state.moments[moment_index(field)];
+}
+
+void check_access(const Runtime& runtime, const ParameterSpec& spec, Field field, std::size_t size,
+                  bool writing) {
+  if (size != static_cast<std::size_t>(spec.elements())) {
+    fail("'{}' has {} elements, but the span for its {} has {}", spec.name, spec.elements(),
+         field_name(field), size);
+  }
+  if (field == Field::master) return;
+  if (!spec.trainable()) fail("'{}' is frozen, and has no {}", spec.name, field_name(field));
+  if (field != Field::gradient) {
+    if (moment_index(field) < runtime.state.moments.size()) return;
+    fail("this optimizer keeps no {} for '{}'", field_name(field), spec.name);
+  }
+  if (runtime.verdict) return;
+  // Only then is the divisor known without asking peers, which a rank-local read must not do.
+  const bool needs_boundary =
+      spec.local() && runtime.settings.reduction.average == Averaging::tokens;
+  if (writing || needs_boundary) {
+    fail("the gradient of '{}' can be {} only between finish_gradients() and apply()", spec.name,
+         writing ? "written" : "read");
+  }
+  if (runtime.pass.under_way() || runtime.clock.first_round()) {
+    fail(
+        "the gradient of '{}' can be read only after finish_gradients(), and before the next "
+        "backward pass or update",
+        spec.name);
+  }
+}
+
+/// Checks the call on every rank that takes part, and returns the parameter's index.
+std::size_t agree_on_access(Runtime& runtime, Parameter parameter, Field field, std::size_t size,
+                            bool writing) {
+  runtime.pass.advance();
+  runtime.drain();
+  std::optional<std::size_t> index;
+  std::exception_ptr error;
+  try {
+    index = runtime.model.index_of(parameter);
+    check_access(runtime, runtime.model.parameters[*index], field, size, writing);
+  } catch (const InputError&) {
+    error = std::current_exception();
+  }
+  if (!index || !runtime.model.parameters[*index].local()) {
+    runtime.consensus.share(writing ? "a write" : "a read", error);
+  } else if (error) {
+    runtime.defer(error);
+    std::rethrow_exception(error);
+  }
+  return *index;
+}
+
+Tag access_tag(std::string_view action, Field field, const ParameterSpec& spec) {
+  return fmt::format("the {} of the {} of '{}'", action, field_name(field), spec.name);
+}
+
+void copy_now(Runtime& runtime, void* to, const void* from, std::int64_t bytes) {
+  runtime.device().copy(to, from, bytes, runtime.reduce_stream);
+  runtime.device().synchronize(runtime.reduce_stream);
+}
+
+/// Copies into the pieces that this rank holds. A frozen parameter's master is its weights.
+void store_pieces(Runtime& runtime, std::size_t parameter, Field field, const float* values) {
+  const ParameterSpec& spec = runtime.model.parameters[parameter];
+  for (const std::size_t index : runtime.plan.pieces_of(parameter)) {
+    const Piece& piece = runtime.plan.pieces()[index];
+    if (!runtime.plan.holds_state(piece)) continue;
+    const ConstView part(values + piece.offset, DType::f32, {piece.count});
+    if (spec.trainable()) {
+      copy_now(runtime, store_of(runtime, field).at(index), part.address(),
+               bytes_of(DType::f32, piece.count));
+    } else {
+      std::vector<std::byte> rounded(bytes_of(spec.type(), piece.count));
+      convert(part, View(rounded.data(), spec.type(), {piece.count}));
+      copy_now(runtime, runtime.state.weights_at(index), rounded.data(), std::ssize(rounded));
+    }
+  }
+}
+
+void fetch_piece(Runtime& runtime, std::size_t index, Field field, float* values) {
+  const Piece& piece = runtime.plan.pieces()[index];
+  const ParameterSpec& spec = runtime.model.parameters[piece.parameter];
+  const View part(values + piece.offset, DType::f32, {piece.count});
+  if (spec.trainable()) {
+    copy_now(runtime, part.address(), store_of(runtime, field).at(index),
+             bytes_of(DType::f32, piece.count));
+  } else {
+    std::vector<std::byte> rounded(bytes_of(spec.type(), piece.count));
+    copy_now(runtime, rounded.data(), runtime.state.weights_at(index), std::ssize(rounded));
+    convert(ConstView(rounded.data(), spec.type(), {piece.count}), part);
+  }
+}
+
+void gather_pieces(Runtime& runtime, std::size_t parameter, Field field, std::span<float> values) {
+  const ParameterSpec& spec = runtime.model.parameters[parameter];
+  std::vector<GatherPiece> pieces;
+  for (const std::size_t index : runtime.plan.pieces_of(parameter)) {
+    const Piece& piece = runtime.plan.pieces()[index];
+    if (runtime.plan.owns(piece)) fetch_piece(runtime, index, field, values.data());
+    float* part = values.data() + piece.offset;
+    pieces.push_back({piece.owner, DType::f32, piece.count, part, part, DType::f32});
+  }
+  if (!spec.local()) runtime.groups.data->all_gather(access_tag("read", field, spec), pieces);
+}
+
+/// In mid-accumulation, sums that each rank keeps by itself have not been reduced yet.
+void add_up_local_sums(Runtime& runtime, std::size_t parameter, std::span<float> values) {
+  const ParameterSpec& spec = runtime.model.parameters[parameter];
+  std::fill(values.begin(), values.end(), 0.0F);
+  for (const std::size_t index : runtime.plan.pieces_of(parameter)) {
+    if (runtime.sums.started(parameter))
+      fetch_piece(runtime, index, Field::gradient, values.data());
+  }
+  if (spec.local()) return;
+  runtime.groups.data->all_reduce(access_tag("read", Field::gradient, spec), values.data(),
+                                  DType::f32, spec.elements());
+}
+
+void read_gradient(Runtime& runtime, std::size_t parameter, std::span<float> values) {
+  double scale = 0;
+  if (runtime.verdict) {
+    scale = runtime.verdict->scale;
+    gather_pieces(runtime, parameter, Field::gradient, values);
+  } else if (runtime.sums.added_here(parameter)) {
+    scale = scale_so_far(runtime);
+    add_up_local_sums(runtime, parameter, values);
+  } else {
+    scale = scale_so_far(runtime) / runtime.sums.reduction().factor();
+    gather_pieces(runtime, parameter, Field::gradient, values);
+  }
+  for (float& value : values) value *= static_cast<float>(scale);
+}
+
+/// The ranks that hold the same values of a shared parameter.
+Transport& holders_of(const Runtime& runtime, const ParameterSpec& spec) {
+  return spec.options.placement == Placement::replicated ? *runtime.everyone : *runtime.groups.data;
+}
+
+void require_same_values(Runtime& runtime, const ParameterSpec& spec, Field field,
+                         std::span<const float> values) {
+  const Tag tag = access_tag("write", field, spec);
+  const auto hashes =
+      Consensus(holders_of(runtime, spec))
+          .gather<std::uint64_t>(tag, XXH3_64bits(values.data(), values.size_bytes()));
+  runtime.consensus.together(tag, [&] {
+    if (std::count(hashes.begin(), hashes.end(), hashes[0]) == std::ssize(hashes)) return;
+    fail("the ranks gave different values for the {} of '{}'", field_name(field), spec.name);
+  });
+}
+
+}  // namespace
+
+void initialize_weights(Runtime& runtime) {
+  const std::vector<ParameterSpec>& parameters = runtime.model.parameters;
+  std::int64_t largest = 0;
+  for (const ParameterSpec& spec : parameters) largest = std::max(largest, spec.elements());
+  Buffer buffer;
+  runtime.consensus.together("the allocation of initial values", [&] {
+    buffer = runtime.host_memory("initial values")(bytes_of(DType::f32, largest));
+  });
+
+  std::exception_ptr error;
+  for (std::size_t index = 0; index < parameters.size(); ++index) {
+    const ParameterSpec& spec = parameters[index];
+    const std::span values(reinterpret_cast<float*>(buffer.data()), spec.elements());
+    if (!error && (spec.local() || holders_of(runtime, spec).rank() == 0)) {
+      std::fill(values.begin(), values.end(), 0.0F);
+      try {
+        if (spec.options.init) spec.options.init(values);
+      } catch (...) {
+        error = std::current_exception();
+      }
+    }
+    if (!spec.local()) {
+      const Tag tag = fmt::format("the initialisation of '{}'", spec.name);
+      runtime.consensus.share(tag, error);
+      const GatherPiece whole{0,         DType::f32, spec.elements(), values.data(), values.data(),
+                              DType::f32};
+      holders_of(runtime, spec).all_gather(tag, {&whole, 1});
+    }
+    store_pieces(runtime, index, Field::master, values.data());
+  }
+  runtime.consensus.share("the end of initialisation", error);
+
+  std::vector<std::size_t> all(parameters.size());
+  std::iota(all.begin(), all.end(), 0);
+  refresh_weights(runtime, all);
+}
+
+void refresh_weights(Runtime& runtime, const std::vector<std::size_t>& parameters) {
+  std::vector<ConvertTask> casts;
+  bool shared = false;
+  for (const std::size_t parameter : parameters) {
+    const ParameterSpec& spec = runtime.model.parameters[parameter];
+    shared = shared || !spec.local();
+    for (const std::size_t index : runtime.plan.pieces_of(parameter)) {
+      const void* master = runtime.state.masters.at(index);
+      void* weights = runtime.state.weights_at(index);
+      if (master == nullptr || weights == nullptr) continue;
+      casts.push_back(
+          {master, DType::f32, weights, spec.type(), runtime.plan.pieces()[index].count});
+    }
+  }
+  runtime.kernels().convert(std::move(casts), runtime.reduce_stream);
+  if (shared) runtime.gatherer.spread(parameters, runtime.reduce_stream);
+  runtime.drain();
+}
+
+void read_tensor(Runtime& runtime, Parameter parameter, Field field, std::span<float> values) {
+  const std::size_t index = agree_on_access(runtime, parameter, field, values.size(), false);
+  if (field == Field::gradient) return read_gradient(runtime, index, values);
+  gather_pieces(runtime, index, field, values);
+}
+
+void write_tensor(Runtime& runtime, Parameter parameter, Field field,
+                  std::span<const float> values) {
+  const std::size_t index = agree_on_access(runtime, parameter, field, values.size(), true);
+  const ParameterSpec& spec = runtime.model.parameters[index];
+  if (!spec.local()) require_same_values(runtime, spec, field, values);
+  if (field == Field::gradient) {
+    average_in_place(runtime);
+    runtime.verdict->edited = true;
+    runtime.verdict->left_out[index] = false;
+  }
+  store_pieces(runtime, index, field, values.data());
+  if (field == Field::master) refresh_weights(runtime, {index});
+}
+
+}  // namespace zerort
