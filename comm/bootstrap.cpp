@@ -7,6 +7,8 @@
 
 #include "base/fail.hpp"
 #include "comm/launch_variables.hpp"
+#include "comm/mpi/join.hpp"
+#include "comm/shm/rendezvous.hpp"
 #include "comm/shm/shm_transport.hpp"
 #include "comm/world_state.hpp"
 
@@ -59,14 +61,31 @@ std::exception_ptr root_cause(const std::vector<std::exception_ptr>& errors) {
 
 World World::from_environment() {
   if (const std::optional<int> size = number_in(kSizeVariable)) return join_launched(*size);
-  for (const char* variable :
-       {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE"}) {
+  for (const char* variable : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
     if (const int size = number_in(variable).value_or(1); size > 1) {
-      fail<CommunicationError>("{} is {}, but zerort cannot reach those ranks; use `zerort launch`",
-                               variable, size);
+      return WorldState::wrap(join_mpi_job(variable, size));
     }
   }
+  if (const int size = number_in("WORLD_SIZE").value_or(1); size > 1) {
+    fail<CommunicationError>(
+        "WORLD_SIZE is {}, but zerort cannot reach those ranks; start them with `zerort launch`, "
+        "mpirun or srun, or use World::from_callback()",
+        size);
+  }
   return WorldState::wrap(ShmTransport::join(Segment::create(1), 0, 0));
+}
+
+World World::from_callback(int rank, int size, const AllGather& all_gather) {
+  if (rank < 0 || rank >= size) fail("from_callback() was given rank {} of {}", rank, size);
+  if (!all_gather) fail("from_callback() was given no all-gather");
+  const Rendezvous rendezvous(rank, size, all_gather);
+  if (const std::optional<int> stranger = rendezvous.first_on_another_host()) {
+    fail<CommunicationError>(
+        "ranks 0 and {} are on different hosts, but a callback joins the ranks of one host only; "
+        "several hosts need MPI",
+        *stranger);
+  }
+  return WorldState::wrap(rendezvous.join_host());
 }
 
 void World::run_threads(int size, const std::function<void(World&)>& body) {

@@ -95,10 +95,14 @@ bool Channel::all_agree(bool vote) {
   return vote;
 }
 
-void Channel::fail_all(const std::string& cause) {
+void Channel::break_off(std::string_view cause) noexcept {
   if (!shared_->failure_claimed.exchange(true)) shared_->failure.write(cause);
   shared_->gate |= kBrokenBit;
   wake_all(shared_->gate);
+}
+
+void Channel::fail_all(const std::string& cause) {
+  break_off(cause);
   throw CommunicationError(cause);
 }
 
@@ -168,25 +172,23 @@ bool Channel::break_unless_passed(std::uint32_t generation) const {
   return true;
 }
 
-std::optional<std::string> Channel::find_trouble(Seconds waited) const {
+std::optional<std::string> Channel::find_dead(const Tag& tag) const {
   for (int rank = 0; rank < size(); ++rank) {
-    if (membership_->segment().died(members_[rank])) {
-      return fmt::format("rank {} died while others waited for it in {}{}",
-                         member(rank).job_rank.load(), *tag_, last_error_of(rank));
-    }
+    if (membership_->segment().died(members_[rank])) return died_in(tag, suspect(rank));
   }
-  std::string late;
-  std::string causes;
+  return std::nullopt;
+}
+
+std::optional<std::string> Channel::find_trouble(Seconds waited) const {
+  if (std::optional<std::string> death = find_dead(*tag_)) return death;
+  std::vector<Suspect> late;
   for (int rank = 0; rank < size(); ++rank) {
     if (seat(rank).arrivals >= meetings_) continue;
     if (seat(rank).left) return departure_of(rank);
-    if (waited < timeout) continue;
-    late += fmt::format("{}rank {}", late.empty() ? "" : ", ", member(rank).job_rank.load());
-    causes += last_error_of(rank);
+    if (waited >= timeout) late.push_back(suspect(rank));
   }
   if (late.empty()) return std::nullopt;
-  return fmt::format("{} did not come to {} within {:g} s (zerort.timeout_seconds){}", late, *tag_,
-                     timeout.count(), causes);
+  return late_for(*tag_, late, timeout.count());
 }
 
 std::string Channel::departure_of(int rank) const {
@@ -196,25 +198,17 @@ std::string Channel::departure_of(int rank) const {
     if (!peer.last_error.read().empty()) break;
     std::this_thread::sleep_for(2ms);
   }
-  return fmt::format("rank {} left while others waited for it in {}{}", peer.job_rank.load(), *tag_,
-                     last_error_of(rank));
+  return left_during(*tag_, suspect(rank));
 }
 
-std::string Channel::last_error_of(int rank) const {
-  const std::string error = member(rank).last_error.read();
-  if (error.empty()) return {};
-  return fmt::format("; rank {}'s last error was: {}", member(rank).job_rank.load(), error);
+Suspect Channel::suspect(int rank) const {
+  return {member(rank).job_rank, member(rank).last_error.read()};
 }
 
 void Channel::check_signatures() {
   for (int rank = 1; rank < size(); ++rank) {
     if (post(rank).signature == post(0).signature) continue;
-    const std::string_view first = post(0).tag;
-    const std::string_view other = post(rank).tag;
-    fail_all(fmt::format("the ranks are out of step: rank {} is in {}, and rank {} is in {}{}{}{}",
-                         member(0).job_rank.load(), first, member(rank).job_rank.load(), other,
-                         first == other ? " with other sizes or types" : "", last_error_of(0),
-                         last_error_of(rank)));
+    fail_all(out_of_step(suspect(0), post(0).tag, suspect(rank), post(rank).tag));
   }
 }
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "comm/failures.hpp"
 #include "comm/shm/membership.hpp"
 #include "comm/transport.hpp"
 
@@ -56,7 +57,9 @@ class Channel {
   const Post& post(int rank) const;
 
   /// Fails this rank's and every peer's present and later meetings.
-  [[noreturn]] void fail_all(const std::string& cause);
+  void break_off(std::string_view cause) noexcept;
+  /// What to say if a rank's process has ended.
+  std::optional<std::string> find_dead(const Tag& tag) const;
   void cancel() noexcept;
   Seconds time_waiting() const { return Seconds(seconds_waiting_.load()); }
 
@@ -75,8 +78,9 @@ class Channel {
   bool break_unless_passed(std::uint32_t generation) const;
   std::optional<std::string> find_trouble(Seconds waited) const;
   std::string departure_of(int rank) const;
-  std::string last_error_of(int rank) const;
+  Suspect suspect(int rank) const;
   void check_signatures();
+  [[noreturn]] void fail_all(const std::string& cause);
   [[noreturn]] void throw_failure() const;
 
   std::shared_ptr<Membership> membership_;

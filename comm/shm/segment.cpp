@@ -99,8 +99,9 @@ std::shared_ptr<Segment> Segment::adopt(int descriptor) {
 }
 
 Segment::~Segment() {
+  const bool keep_open = base_ != nullptr && holds_watched_lock();
   if (base_ != nullptr) munmap(base_, bytes_);
-  close(descriptor_);
+  if (!keep_open) close(descriptor_);
 }
 
 int Segment::members() const { return header().members; }
@@ -169,6 +170,18 @@ bool Segment::map(std::int64_t bytes) {
   base_ = static_cast<std::byte*>(base);
   bytes_ = bytes;
   return true;
+}
+
+// Closing any descriptor of the file drops all of the process's locks. Where two ranks of a process
+// have each opened it, the first to leave would make the second look dead to other processes.
+bool Segment::holds_watched_lock() const {
+  bool here = false;
+  bool elsewhere = false;
+  for (int index = 0; index < members(); ++index) {
+    if (member(index).state != Member::State::present) continue;
+    (member(index).process == getpid() ? here : elsewhere) = true;
+  }
+  return here && elsewhere;
 }
 
 Segment::Header& Segment::header() const { return *reinterpret_cast<Header*>(base_); }

@@ -78,6 +78,7 @@ class Segment {
 
   explicit Segment(int descriptor) : descriptor_(descriptor) {}
   bool map(std::int64_t bytes);
+  bool holds_watched_lock() const;
   Header& header() const;
 
   int descriptor_;

@@ -102,7 +102,7 @@ void ShmTransport::all_reduce(const Tag& tag, void* values, DType type, std::int
   all_gather(tag, shots.gather);
 }
 
-std::shared_ptr<Transport> ShmTransport::split(int color, int key) {
+std::shared_ptr<ShmTransport> ShmTransport::split_host(int color, int key) {
   const std::vector<int> ranks = agree_on_split(*this, color, key);
   const Consensus consensus(*this);
   std::int64_t made = 0;
@@ -141,38 +141,6 @@ bool ShmTransport::reachable(const void* address) const {
   return address == nullptr || segment().contains(address);
 }
 
-// Every round takes from every owner's pieces, so that all ranks have work in each.
-template <class Piece>
-std::vector<ShmTransport::Round> ShmTransport::cut(std::span<const Piece> pieces,
-                                                   std::int64_t bytes_per_owner) const {
-  struct Cursor {
-    std::size_t round = 0;
-    std::int64_t bytes = 0;
-    int slices = 0;
-  };
-  std::vector<Cursor> cursors(size());
-  std::vector<Round> rounds;
-  for (std::size_t index = 0; index < pieces.size(); ++index) {
-    const Piece& piece = pieces[index];
-    Cursor& cursor = cursors[piece.owner];
-    for (std::int64_t begin = 0; begin < piece.count;) {
-      const std::int64_t room = (bytes_per_owner - cursor.bytes) / bytes_of(piece.type, 1);
-      const std::int64_t rest = piece.count - begin;
-      const std::int64_t count = rest <= room ? rest : room / kBlock * kBlock;
-      if (count == 0 || cursor.slices == Post::kMostAddresses / size()) {
-        cursor = {cursor.round + 1, 0, 0};
-        continue;
-      }
-      if (cursor.round == rounds.size()) rounds.emplace_back();
-      rounds[cursor.round].push_back({index, begin, count, cursor.bytes});
-      cursor.bytes += round_up(bytes_of(piece.type, count), kAlignment);
-      ++cursor.slices;
-      begin += count;
-    }
-  }
-  return rounds;
-}
-
 void ShmTransport::offer_terms(std::span<const ReducePiece> pieces, const Round& round,
                                std::int64_t lane) {
   Post& outbox = channel_.outbox();
@@ -190,33 +158,9 @@ void ShmTransport::offer_terms(std::span<const ReducePiece> pieces, const Round&
 }
 
 void ShmTransport::add_terms(std::span<const ReducePiece> pieces, const Round& round) {
-  struct Task {
-    std::span<const void* const> sources;
-    DType type;
-    std::int64_t count;
-    Sum sum;
-  };
-  std::vector<Task> tasks;
-  std::vector<const void*> sources;
-  sources.reserve(round.size() * size());  // The tasks point into it.
-  for (std::size_t i = 0; i < round.size(); ++i) {
-    const Slice& slice = round[i];
-    const ReducePiece& piece = pieces[slice.piece];
-    if (piece.owner != rank()) continue;
-    const std::size_t first = sources.size();
-    for (int peer = 0; peer < size(); ++peer) {
-      if (peer == rank()) {
-        if (piece.source != nullptr)
-          sources.push_back(advance(piece.source, piece.type, slice.begin));
-      } else if (const std::int64_t offset = channel_.post(peer).addresses[i]; offset != 0) {
-        sources.push_back(segment().at(offset));
-      }
-    }
-    tasks.push_back(
-        {std::span(sources).subspan(first), piece.type, slice.count, piece.sum.from(slice.begin)});
-  }
-  for_each_range(tasks, threads_, [](const Task& task, std::int64_t begin, std::int64_t count) {
-    cpu::accumulate(task.sources, task.type, task.sum, begin, count);
+  add_round(pieces, round, rank(), size(), threads_, [&](int peer, std::size_t i) -> const void* {
+    const std::int64_t offset = channel_.post(peer).addresses[i];
+    return offset == 0 ? nullptr : segment().at(offset);
   });
 }
 

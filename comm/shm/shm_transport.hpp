@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "comm/rounds.hpp"
 #include "comm/shm/channel.hpp"
 #include "comm/transport.hpp"
 
@@ -30,7 +31,7 @@ class ShmTransport final : public Transport {
   void reduce_scatter(const Tag& tag, std::span<const ReducePiece> pieces) override;
   void all_gather(const Tag& tag, std::span<const GatherPiece> pieces) override;
   void all_reduce(const Tag& tag, void* values, DType type, std::int64_t count) override;
-  std::shared_ptr<Transport> split(int color, int key) override;
+  std::shared_ptr<Transport> split(int color, int key) override { return split_host(color, key); }
 
   Buffer allocate_shared(std::int64_t bytes) override { return membership().allocate(bytes); }
   Buffer allocate_common(std::int64_t bytes) override;
@@ -43,22 +44,19 @@ class ShmTransport final : public Transport {
   Seconds time_waiting() const override { return channel_.time_waiting(); }
   std::int64_t network_bytes() const override { return 0; }
 
- private:
-  /// Part of a piece, and its place in its owner's part of a staging area.
-  struct Slice {
-    std::size_t piece;
-    std::int64_t begin;
-    std::int64_t count;
-    std::int64_t staged_at;
-  };
-  using Round = std::vector<Slice>;
+  /// For a transport that joins this host to others.
+  std::shared_ptr<ShmTransport> split_host(int color, int key);
+  Channel& channel() { return channel_; }
 
+ private:
   Membership& membership() const { return *channel_.membership(); }
   Segment& segment() const { return membership().segment(); }
   bool reachable(const void* address) const;
 
   template <class Piece>
-  std::vector<Round> cut(std::span<const Piece> pieces, std::int64_t bytes_per_owner) const;
+  std::vector<Round> cut(std::span<const Piece> pieces, std::int64_t bytes_per_owner) const {
+    return cut_into_rounds(pieces, size(), {bytes_per_owner, Post::kMostAddresses / size()});
+  }
   void offer_terms(std::span<const ReducePiece> pieces, const Round& round, std::int64_t lane);
   void add_terms(std::span<const ReducePiece> pieces, const Round& round);
   void push(std::span<const GatherPiece> pieces, const Round& round);

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "comm/mpi/link.hpp"
+#include "comm/rounds.hpp"
+#include "comm/shm/shm_transport.hpp"
+
+namespace zerort {
+
+/// Collectives over several hosts: MPI's messages between them, and shared memory within each.
+///
+/// Data moves in rounds of bounded size, two at a time, so that the network carries one while the
+/// processor works on the other. A group that lies on one host leaves everything to that host.
+class MpiTransport final : public Transport {
+ public:
+  /// `host` is the group's members on this host, in the group's order.
+  MpiTransport(MpiGroup group, std::shared_ptr<ShmTransport> host);
+
+  int rank() const override { return link_.group().rank; }
+  int size() const override { return link_.size(); }
+  int job_rank(int rank) const override { return link_.group().members[rank].rank; }
+  int host_of(int rank) const override { return link_.group().hosts[rank]; }
+  int local_rank() const override { return host_->local_rank(); }
+
+  void reduce_scatter(const Tag& tag, std::span<const ReducePiece> pieces) override;
+  void all_gather(const Tag& tag, std::span<const GatherPiece> pieces) override;
+  void all_reduce(const Tag& tag, void* values, DType type, std::int64_t count) override;
+  std::shared_ptr<Transport> split(int color, int key) override;
+
+  Buffer allocate_shared(std::int64_t bytes) override { return host_->allocate_shared(bytes); }
+  Buffer allocate_common(std::int64_t bytes) override;
+
+  void set_timeout(Seconds timeout) override;
+  int threads() const override { return host_->threads(); }
+  void set_threads(int threads) override { host_->set_threads(threads); }
+  void report_error(std::string_view cause) noexcept override;
+  void cancel() noexcept override;
+  Seconds time_waiting() const override { return link_.time_waiting() + host_->time_waiting(); }
+  std::int64_t network_bytes() const override { return link_.group().job->network_bytes; }
+
+ private:
+  /// One of the two rounds in flight. Each box has a lane for every rank.
+  struct Flight {
+    Flight(Buffer out, Buffer in, std::int64_t lane_bytes);
+    std::byte* to(int rank) const { return outbox.data() + rank * lane; }
+    std::byte* from(int rank) const { return inbox.data() + rank * lane; }
+
+    Buffer outbox;
+    Buffer inbox;
+    std::int64_t lane;
+    Requests requests;
+  };
+
+  void sum_natively(const Tag& tag, const NativeReduce& reduce) override;
+
+  bool alone() const { return host_->size() == size(); }
+  bool is_near(int other) const { return host_of(other) == host_of(rank()); }
+  int relay(int owner, int host) const;
+
+  template <class Start, class Finish>
+  void fly(std::size_t rounds, const Start& start, const Finish& finish);
+  void send_terms(std::span<const ReducePiece> pieces, const Round& round, Flight& flight);
+  void pass_terms_on_host(const Tag& tag, std::span<const ReducePiece> pieces, const Round& round,
+                          const Flight& flight);
+  void send_slices(std::span<const GatherPiece> pieces, const Round& round, Flight& flight);
+  void spread_slices(const Tag& tag, std::span<const GatherPiece> pieces, const Round& round,
+                     const Flight& flight);
+
+  std::shared_ptr<ShmTransport> host_;
+  Link link_;
+  /// The group's ranks on each of the job's hosts, and each rank's place among those on its own.
+  std::vector<std::vector<int>> residents_;
+  std::vector<int> seats_;
+  std::int64_t lane_bytes_;
+  std::array<std::unique_ptr<Flight>, 2> flights_;
+};
+
+}  // namespace zerort
