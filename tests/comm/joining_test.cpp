@@ -1,0 +1,77 @@
+// How a job comes together, and how it ends when a rank does.
+#include <cstring>
+
+#include "tests/comm/jobs.hpp"
+#include "zerort/world.hpp"
+
+namespace zerort::test {
+namespace {
+
+Words ranks_doing(const std::string& part, const std::string& join = "environment") {
+  return {ZERORT_COMM_RANKS, join, part};
+}
+
+}  // namespace
+
+TEST_CASE("a launched rank's error ends the others, who quote it") {
+  CHECK_HAS(check_fails(launched(3, ranks_doing("throw"))),
+            "rank 2 left while others waited for it in a barrier; rank 2's last error was: the "
+            "data ran out");
+}
+
+TEST_CASE("a killed rank ends the others") {
+  CHECK_HAS(check_fails(launched(3, ranks_doing("kill"))), "rank 2 died");
+}
+
+TEST_CASE("ranks that cannot be reached are an error, not a job of one") {
+  CHECK_HAS(check_fails({"env", "WORLD_SIZE=4", ZERORT_COMM_RANKS, "environment", "hosts"}),
+            "WORLD_SIZE is 4, but zerort cannot reach those ranks");
+  CHECK_HAS(check_fails({"env", "PMI_SIZE=two", ZERORT_COMM_RANKS, "environment", "hosts"}),
+            "PMI_SIZE=two");
+}
+
+TEST_CASE("a callback's mistakes are named") {
+  const auto repeat = [](std::span<const std::byte> mine, std::span<std::byte> all) {
+    for (std::size_t i = 0; i < all.size(); ++i) all[i] = mine[i % mine.size()];
+  };
+  CHECK(World::from_callback(0, 1, repeat).size() == 1);
+  CHECK_HAS(error_of<InputError>([&] { World::from_callback(2, 2, repeat); }), "rank 2 of 2");
+  CHECK_HAS(error_of<InputError>([&] { World::from_callback(0, 1, nullptr); }), "no all-gather");
+  CHECK_HAS(error_of<InputError>([&] { World::from_callback(0, 2, repeat); }),
+            "put rank 0 of 2 where rank 1 of 2 belongs");
+}
+
+TEST_CASE("MPI ranks find their hosts") {
+  NEED_MPI();
+  CHECK(check_succeeds(under_mpirun("abab", ranks_doing("hosts"))) == "0.0 1.0 0.1 1.1 ");
+  Words undeclared = ranks_doing("hosts");
+  undeclared.insert(undeclared.begin(), {"env", "-u", "HOSTS"});
+  CHECK(check_succeeds(under_mpirun("abc", undeclared)) == "0.0 0.1 0.2 ");
+}
+
+TEST_CASE("MPI: an error on one host ends the others, who quote it") {
+  NEED_MPI();
+  CHECK_HAS(check_fails(under_mpirun("aab", ranks_doing("throw"))),
+            "rank 2 left while others waited for it in a barrier; rank 2's last error was: the "
+            "data ran out");
+}
+
+TEST_CASE("MPI: a killed or stopped rank ends the job") {
+  NEED_MPI();
+  check_fails(under_mpirun("aab", ranks_doing("kill")));
+  CHECK_HAS(check_fails(under_mpirun("aab", ranks_doing("stop"))),
+            "rank 2 did not come to a barrier within 0.3 s");
+}
+
+TEST_CASE("MPI without threads, and a callback, serve one host and refuse several") {
+  NEED_MPI();
+  for (const char* join : {"mpi_single", "mpi_callback"}) {
+    CHECK_HAS(check_succeeds(under_mpirun("aaaa", ranks_doing("hosts", join))), "0.0 0.1 ");
+  }
+  CHECK_HAS(check_fails(under_mpirun("aabb", ranks_doing("hosts", "mpi_single"))),
+            "MPI_THREAD_MULTIPLE");
+  CHECK_HAS(check_fails(under_mpirun("aabb", ranks_doing("hosts", "mpi_callback"))),
+            "ranks 0 and 1 are on different hosts");
+}
+
+}  // namespace zerort::test
