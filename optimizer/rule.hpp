@@ -2,13 +2,18 @@
 
 #include <variant>
 
+#include "optimizer/rules/adagrad.hpp"
 #include "optimizer/rules/adam.hpp"
+#include "optimizer/rules/lamb.hpp"
+#include "optimizer/rules/lion.hpp"
+#include "optimizer/rules/muon.hpp"
 #include "optimizer/rules/sgd.hpp"
 
 namespace zerort {
 
-/// Every element-wise update. The CPU and CUDA loops are made for each member of this list.
-using Rule = std::variant<AdamRule, SgdRule, MomentumRule>;
+/// Every element-wise pass. The CPU and CUDA loops are made for each member of this list.
+using Rule =
+    std::variant<AdamRule, SgdRule, MomentumRule, AdagradRule, LionRule, LambRule, MuonRule>;
 inline constexpr int kMostMoments = 2;
 
 Rule rule_for(const UpdateStep& step);

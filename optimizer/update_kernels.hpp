@@ -9,7 +9,8 @@
 namespace zerort {
 
 struct UpdateTask {
-  const float* sum;
+  /// Written only by a rule that finds a direction: see kFindsDirection.
+  float* sum;
   float* master;
   float* moments[kMostMoments];
   /// Gets the new master, rounded to `type`. May be null.

@@ -43,6 +43,11 @@ inline Lanes operator-(const Lanes& a, const Lanes& b) { return Lanes(a.vector -
 inline Lanes operator*(const Lanes& a, const Lanes& b) { return Lanes(a.vector * b.vector); }
 inline Lanes operator/(const Lanes& a, const Lanes& b) { return Lanes(a.vector / b.vector); }
 inline Lanes sqrt(const Lanes& a) { return Lanes(hn::Sqrt(a.vector)); }
+inline Lanes sign_of(const Lanes& a) {
+  const auto zero = Lanes().vector;
+  const auto one = Lanes(1).vector;
+  return Lanes(hn::IfThenElseZero(a.vector > zero, one) - hn::IfThenElseZero(a.vector < zero, one));
+}
 
 inline Bits splat(std::uint32_t bits) { return hn::Set(BitsTag(), bits); }
 inline Bits bits_of(const Lanes& values) { return hn::BitCast(BitsTag(), values.vector); }

@@ -21,10 +21,16 @@ void update_at(const OneRule& rule, float factor, const UpdateTask& task, std::i
 #pragma GCC unroll 2
   for (int i = 0; i < OneRule::kMoments; ++i) moments[i] = Access::get(task.moments[i] + at);
 
-  rule.apply(weight, Access::get(task.sum + at) * factor, moments);
+  const Value gradient = Access::get(task.sum + at) * factor;
+  if constexpr (kFindsDirection<OneRule>) {
+    Access::put(rule.direction(weight, gradient, moments), task.sum + at);
+  } else {
+    rule.apply(weight, gradient, moments);
+  }
 
 #pragma GCC unroll 2
   for (int i = 0; i < OneRule::kMoments; ++i) Access::put(moments[i], task.moments[i] + at);
+  if constexpr (kFindsDirection<OneRule>) return;
   Access::put(weight, task.master + at);
   if (task.weights == nullptr) return;
   if (task.type == DType::bf16) {

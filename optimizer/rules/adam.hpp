@@ -7,12 +7,12 @@ namespace zerort {
 /// Adam and AdamW. They differ only in whether the decay joins the gradient or the step.
 struct AdamRule {
   static constexpr int kMoments = 2;
+  static bool serves(const OptimizerSettings& settings) {
+    return settings.type == OptimizerType::adam || settings.type == OptimizerType::adamw;
+  }
 
   explicit AdamRule(const UpdateStep& step) {
     const OptimizerSettings& adam = step.settings;
-    const auto correction = [&](double beta) {
-      return adam.bias_correction ? 1 - std::pow(beta, static_cast<double>(step.count)) : 1;
-    };
     const bool decoupled = adam.type != OptimizerType::adam || adam.adam_w_mode;
     gradient_decay = static_cast<float>(decoupled ? 0 : adam.weight_decay);
     step_decay = static_cast<float>(decoupled ? adam.lr * adam.weight_decay : 0);
@@ -20,8 +20,8 @@ struct AdamRule {
     beta2 = static_cast<float>(adam.beta2);
     rest1 = static_cast<float>(1 - adam.beta1);
     rest2 = static_cast<float>(1 - adam.beta2);
-    step_size = static_cast<float>(adam.lr / correction(adam.beta1));
-    root_correction = static_cast<float>(1 / std::sqrt(correction(adam.beta2)));
+    step_size = static_cast<float>(adam.lr / step.correction(adam.beta1));
+    root_correction = static_cast<float>(1 / std::sqrt(step.correction(adam.beta2)));
     eps = static_cast<float>(adam.eps);
   }
 

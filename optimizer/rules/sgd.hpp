@@ -6,6 +6,9 @@ namespace zerort {
 
 struct SgdRule {
   static constexpr int kMoments = 0;
+  static bool serves(const OptimizerSettings& settings) {
+    return settings.type == OptimizerType::sgd && settings.momentum == 0;
+  }
 
   explicit SgdRule(const UpdateStep& step)
       : lr(static_cast<float>(step.settings.lr)),
@@ -22,6 +25,9 @@ struct SgdRule {
 /// SGD with momentum, as torch.optim.SGD has it: the first gradient is not dampened.
 struct MomentumRule {
   static constexpr int kMoments = 1;
+  static bool serves(const OptimizerSettings& settings) {
+    return settings.type == OptimizerType::sgd && settings.momentum != 0;
+  }
 
   explicit MomentumRule(const UpdateStep& step)
       : sgd(step),

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "optimizer/rules/step.hpp"
+
+namespace zerort {
+
+/// Lamb's direction. How far a tensor moves along it is in optimizer/trust_ratio.cpp.
+struct LambRule {
+  static constexpr int kMoments = 2;
+  static bool serves(const OptimizerSettings& settings) {
+    return settings.type == OptimizerType::lamb;
+  }
+
+  explicit LambRule(const UpdateStep& step)
+      : decay(static_cast<float>(step.settings.weight_decay)),
+        eps(static_cast<float>(step.settings.eps)),
+        beta1(static_cast<float>(step.settings.beta1)),
+        beta2(static_cast<float>(step.settings.beta2)),
+        rest1(static_cast<float>(1 - step.settings.beta1)),
+        rest2(static_cast<float>(1 - step.settings.beta2)) {}
+
+  template <class V>
+  ZERORT_ARITHMETIC V direction(const V& weight, const V& gradient, V* moments) const {
+    using std::sqrt;
+    V& m = moments[0];
+    V& v = moments[1];
+    m = beta1 * m + rest1 * gradient;
+    v = beta2 * v + rest2 * gradient * gradient;
+    return m / (sqrt(v) + eps) + decay * weight;
+  }
+
+  float decay, eps;
+  float beta1, beta2, rest1, rest2;
+};
+
+}  // namespace zerort
