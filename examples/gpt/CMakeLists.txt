@@ -1,0 +1,31 @@
+option(ZERORT_GPT_NATIVE "Build gpt's arithmetic for this machine's vector units" ON)
+
+# Each library is one translation unit, so that its heavy header is compiled once.
+function(gpt_add_library folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_library(zerort_gpt_${folder} STATIC ${sources})
+  zerort_set_options(zerort_gpt_${folder})
+  set_target_properties(zerort_gpt_${folder} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endfunction()
+
+# Everything but the model's arithmetic. It is free of Eigen, for any GPT program to use.
+gpt_add_library(training)
+target_link_libraries(zerort_gpt_training
+  PUBLIC zerort_example_common PRIVATE fmt::fmt nlohmann_json::nlohmann_json)
+target_compile_definitions(zerort_gpt_training PRIVATE GPT_PROJECT_DIR="${PROJECT_SOURCE_DIR}")
+target_compile_options(zerort_gpt_training PRIVATE -Og)
+
+gpt_add_library(model)
+target_link_libraries(zerort_gpt_model PUBLIC zerort_gpt_training PRIVATE zerort::eigen)
+# Eigen blocks a product by its number of threads, which would change a gradient's bits.
+target_compile_definitions(zerort_gpt_model PRIVATE EIGEN_DONT_PARALLELIZE)
+include(CheckCXXCompilerFlag)
+check_cxx_compiler_flag(-march=native ZERORT_HAS_MARCH_NATIVE)
+if(ZERORT_GPT_NATIVE AND ZERORT_HAS_MARCH_NATIVE)
+  # GCC 12 mistakes the deliberately undefined vectors in its own AVX-512 headers for faults.
+  # Clang and clang-tidy know no such warning.
+  target_compile_options(zerort_gpt_model PRIVATE
+    -march=native -Wno-unknown-warning-option -Wno-maybe-uninitialized -Wno-uninitialized)
+endif()
+
+zerort_add_program(gpt SOURCES main.cpp LIBRARIES zerort_gpt_model)

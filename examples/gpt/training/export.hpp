@@ -1,0 +1,17 @@
+// Writes the folder that --export names, which transformers loads as a GPT2LMHeadModel.
+#pragma once
+
+#include <zerort/zerort.hpp>
+
+#include "gpt/training/job.hpp"
+#include "gpt/training/network.hpp"
+
+namespace gpt {
+
+/// Local. Finds a folder that cannot be written before the training, and not after it.
+void make_export_folder(const Options& options);
+
+/// Collective. The weights are the FP32 masters, streamed a tensor at a time.
+void export_model(const zerort::World& world, const Job& job, Network& network);
+
+}  // namespace gpt

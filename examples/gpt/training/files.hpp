@@ -1,0 +1,13 @@
+// Whole files, with errors that name the file and the cause.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace gpt {
+
+std::string read_file(const std::filesystem::path& file);
+void write_file(const std::filesystem::path& file, std::string_view contents);
+
+}  // namespace gpt

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+#include <zerort/safetensors.hpp>
+
+#include "gpt/training/architecture.hpp"
+
+namespace gpt {
+
+/// A Hugging Face GPT-2 folder: config.json, and model.safetensors or its shards.
+class Pretrained {
+ public:
+  /// Throws InputError, naming the key or the tensor, unless the folder holds a whole GPT-2.
+  explicit Pretrained(const std::filesystem::path& folder);
+
+  const Architecture& architecture() const { return architecture_; }
+  /// One of Architecture::tensors(), whole.
+  void read(const std::string& name, std::span<float> values) const;
+
+ private:
+  std::string name_in_file(const std::string& name) const;
+  void check(const zerort::TensorInfo& expected) const;
+
+  Architecture architecture_;
+  std::filesystem::path file_;
+  zerort::SafetensorsReader weights_;
+};
+
+}  // namespace gpt

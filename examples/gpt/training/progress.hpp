@@ -1,0 +1,40 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <zerort/zerort.hpp>
+
+#include "gpt/training/job.hpp"
+
+namespace gpt {
+
+/// Rank 0's lines on standard output: the job, then some twenty lines over the run.
+class ProgressLog {
+ public:
+  ProgressLog(const zerort::World& world, const Job& job, const zerort::Engine& engine);
+
+  /// A line gives the mean loss and the speed since the line before.
+  void add(const zerort::StepResult& result, double loss);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  /// What has happened since the last line.
+  struct Stretch {
+    Clock::time_point start = Clock::now();
+    std::int64_t steps = 0;
+    std::int64_t skipped = 0;
+    double loss = 0;
+  };
+
+  void print(const zerort::StepResult& last) const;
+
+  const zerort::Engine& engine_;
+  bool speaks_;
+  std::int64_t steps_;
+  std::int64_t tokens_per_step_;
+  Clock::time_point start_ = Clock::now();
+  Stretch stretch_;
+};
+
+}  // namespace gpt

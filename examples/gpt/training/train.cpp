@@ -1,0 +1,57 @@
+#include "gpt/training/train.hpp"
+
+#include <numeric>
+#include <vector>
+
+#include "common/metrics.hpp"
+#include "gpt/training/progress.hpp"
+
+namespace gpt {
+namespace {
+
+struct Step {
+  zerort::StepResult result;
+  double loss = 0;  ///< The mean over every rank's tokens.
+};
+
+Step run_step(const Job& job, Network& network) {
+  zerort::Engine& engine = network.engine();
+  const std::int64_t tokens = engine.micro_batch_size() * job.context;
+  const double scale = engine.loss_scale() / (job.summed_loss ? 1 : static_cast<double>(tokens));
+
+  // A slot for each micro-batch makes the loss, like the weights, the same on any number of ranks.
+  std::vector<double> losses(static_cast<std::size_t>(engine.micro_batches_per_step()));
+  Step step;
+  while (!step.result.boundary) {
+    const std::optional<std::int64_t> number = engine.micro_batch();
+    if (number) {
+      const Batch batch =
+          job.corpus.batch(*number, engine.micro_batch_size(), job.context, job.options.seed);
+      losses[*number % losses.size()] = network.backpropagate(batch, scale);
+    } else {
+      network.sit_out();
+    }
+    zerort::StepOptions options;
+    if (job.summed_loss) options.tokens = number ? tokens : 0;
+    step.result = engine.step(options);
+  }
+  engine.data_group().all_reduce(losses);
+  step.loss = std::accumulate(losses.begin(), losses.end(), 0.0) /
+              static_cast<double>(tokens * std::ssize(losses));
+  return step;
+}
+
+}  // namespace
+
+void train(const zerort::World& world, const Job& job, Network& network) {
+  const zerort::Engine& engine = network.engine();
+  example::Metrics metrics(world, job.options.metrics, engine.progress().steps);
+  ProgressLog progress(world, job, engine);
+  while (engine.progress().steps < job.options.steps) {
+    const auto [result, loss] = run_step(job, network);
+    metrics.write(result, loss);
+    progress.add(result, loss);
+  }
+}
+
+}  // namespace gpt
