@@ -1,0 +1,1 @@
+zerort_add_tests(runtime LIBRARIES zerort_internal)
