@@ -1,0 +1,1 @@
+zerort_add_folders(*)

@@ -1,0 +1,69 @@
+#include "machine.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+#include <memory>
+#include <thread>
+#include <vector>
+
+namespace bench {
+namespace {
+
+/// On huge pages, as the engine's own state is.
+std::shared_ptr<float[]> touched_floats(std::size_t count) {
+  void* data = std::aligned_alloc(2 << 20, count * sizeof(float));
+  if (data == nullptr) throw std::bad_alloc();
+  madvise(data, count * sizeof(float), MADV_HUGEPAGE);
+  std::memset(data, 1, count * sizeof(float));
+  return {static_cast<float*>(data), std::free};
+}
+
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
+__attribute__((target_clones("avx512f", "avx2", "default")))
+#endif
+void add_arrays(float* a, const float* b, std::size_t count) {
+  for (std::size_t i = 0; i < count; ++i) a[i] += b[i];
+}
+
+void copy_array(float* a, const float* b, std::size_t count) {
+  std::memcpy(a, b, count * sizeof(float));
+}
+
+}  // namespace
+
+double streaming_bandwidth(const zerort::World& world) {
+  constexpr std::size_t kCount = 64 << 20;
+  const auto a = touched_floats(kCount);
+  const auto b = touched_floats(kCount);
+  const std::size_t share = kCount / world.threads();
+  double best = 0;
+  for (int repeat = 0; repeat < 5; ++repeat) {
+    for (const auto& [loop, streams] : {std::pair(&add_arrays, 3), std::pair(&copy_array, 2)}) {
+      const double seconds = seconds_for(world, [&, each = loop] {
+        std::vector<std::jthread> helpers;
+        for (int thread = 1; thread < world.threads(); ++thread) {
+          helpers.emplace_back(each, a.get() + thread * share, b.get() + thread * share, share);
+        }
+        each(a.get(), b.get(), share);
+      });
+      best = std::max(best, streams * static_cast<double>(kCount * sizeof(float)) / seconds);
+    }
+  }
+  return best;
+}
+
+std::int64_t proportional_set_size() {
+  std::ifstream rollup("/proc/self/smaps_rollup");
+  std::string word;
+  while (rollup >> word && word != "Pss:") {
+  }
+  std::int64_t kibibytes = 0;
+  rollup >> kibibytes;
+  return kibibytes * 1024;
+}
+
+}  // namespace bench

@@ -1,0 +1,27 @@
+// What the machine can do, and what it says that this process uses.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <zerort/zerort.hpp>
+
+namespace bench {
+
+/// Collective. The time from when all ranks start `work` until all have finished it.
+template <class Work>
+double seconds_for(const zerort::World& world, const Work& work) {
+  world.barrier();
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  world.barrier();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+/// Collective. Bytes read and written a second by each rank, while all ranks stream at once with
+/// all their threads: the better of a copy and of `a += b`, on arrays far larger than any cache.
+double streaming_bandwidth(const zerort::World& world);
+
+/// This process's proportional set size, in which shared pages count by their share.
+std::int64_t proportional_set_size();
+
+}  // namespace bench

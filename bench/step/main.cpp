@@ -1,0 +1,148 @@
+// Times the engine's part of a training step, beside the floor that memory traffic sets.
+#include <algorithm>
+#include <cstdio>
+#include <stdexcept>
+
+#include "common/program.hpp"
+#include "machine.hpp"
+#include "reference.hpp"
+
+namespace bench {
+namespace {
+
+struct Options {
+  int steps = 8;
+  int layers = 12;
+  std::int64_t width = 768;
+};
+
+struct Network {
+  Network(const Options& options, const Table& table)
+      : tensors(gpt2_shapes(options.layers, options.width)) {
+    for (std::size_t t = 0; t < tensors.size(); ++t) {
+      if (t == 0 || tensors[t].unit != tensors[t - 1].unit) {
+        units.push_back({model.add_unit(tensors[t].unit), t});
+      }
+      const auto init = [period = table.period(t, Table::kInitial)](std::span<float> values) {
+        for (std::size_t i = 0; i < values.size(); ++i) values[i] = period[i % Table::kPeriod];
+      };
+      parameters.push_back(
+          units.back().unit.add(tensors[t].name, tensors[t].shape, {.init = init}));
+      elements += static_cast<double>(tensors[t].shape.elements());
+    }
+  }
+
+  struct Layer {
+    zerort::Unit unit;
+    std::size_t first_tensor;
+  };
+
+  std::vector<TensorShape> tensors;
+  zerort::Model model;
+  std::vector<Layer> units;
+  std::vector<zerort::Parameter> parameters;
+  double elements = 0;
+};
+
+zerort::StepResult run_step(zerort::Engine& engine, const Network& network, const Table& table,
+                            bool counts_tokens) {
+  zerort::StepResult result;
+  while (!result.boundary) {
+    const std::optional<std::int64_t> micro_batch = engine.micro_batch();
+    for (const Network::Layer& layer : network.units) engine.forward(layer.unit).close();
+    std::size_t t = network.tensors.size();
+    for (auto layer = network.units.rbegin(); layer != network.units.rend(); ++layer) {
+      const zerort::Scope scope = engine.backward(layer->unit);
+      while (micro_batch && t > layer->first_tensor) {
+        zerort::Gradient loan =
+            engine.gradient(network.parameters[--t], zerort::Fill::uninitialized);
+        table.fill(loan.view(), t, *micro_batch);
+        engine.gradient_ready(std::move(loan));
+      }
+    }
+    zerort::StepOptions options;
+    if (counts_tokens) options.tokens = micro_batch ? 1 : 0;
+    result = engine.step(options);
+  }
+  return result;
+}
+
+/// What a rank must read and write in a step under AdamW, for each parameter of the model.
+double bytes_to_move(int stage, double ranks, double rounds, double weight_bytes) {
+  const double state_share = stage >= 1 ? 1 / ranks : 1;
+  const double gradients = rounds * 2 * weight_bytes;  // Written once, and read once.
+  const double sums = (2 * rounds - 1) * 4 * (stage >= 2 ? 1 / ranks : 1);
+  const double late_reduction = stage < 2 && ranks > 1 ? 4 + 4 * state_share : 0;
+  const double update = (16 + 12) * state_share;
+  // Ranks on a host share one copy of the weights. Stage 3 gathers them twice a round instead.
+  const double weights =
+      stage == 3 ? 2 * rounds * (4 / ranks + weight_bytes) : weight_bytes * state_share;
+  return gradients + sums + late_reduction + update + weights;
+}
+
+void run(const Options& options, zerort::World& world, const zerort::Config& config) {
+  constexpr double kMebibyte = 1 << 20;
+  const double bandwidth = streaming_bandwidth(world);
+  const Table table(config.dtype());
+  const Network network(options, table);
+  zerort::Engine engine(world, config, network.model);
+  const bool counts_tokens = config.get("zerort.reduction.average") == "tokens";
+
+  std::vector<zerort::StepResult> results;
+  std::vector<double> times;
+  for (int step = 0; step < options.steps; ++step) {
+    times.push_back(seconds_for(
+        world, [&] { results.push_back(run_step(engine, network, table, counts_tokens)); }));
+  }
+  // Nothing is freed in training, so this is its peak.
+  const auto resident = static_cast<double>(proportional_set_size());
+  const std::optional<double> error =
+      error_against_reference(engine, config, network.tensors, network.parameters, table, results);
+  if (error && !(*error < 5e-5)) {
+    throw std::runtime_error("the weights are off by " + std::to_string(*error) +
+                             " of the distance moved");
+  }
+  if (world.rank() != 0) return;
+
+  // The first step also touches each page for the first time.
+  if (times.size() > 1) times.erase(times.begin());
+  std::sort(times.begin(), times.end());
+  const double median = times[times.size() / 2];
+  const double ranks = engine.data_group().size();
+  const double rounds = static_cast<double>(engine.micro_batches_per_step()) / ranks;
+  const double bytes =
+      network.elements *
+      bytes_to_move(config.stage(), ranks, rounds, static_cast<double>(size_of(config.dtype())));
+  std::printf("model      %zu tensors in %zu units, %.1f M parameters\n", network.tensors.size(),
+              network.units.size(), network.elements / 1e6);
+  std::printf("job        stage %d, %d rank(s) of %d thread(s), accumulation %g\n", config.stage(),
+              world.size(), world.threads(), rounds);
+  std::printf("step       %.4f s (median of %zu; best %.4f s)\n", median, times.size(),
+              times.front());
+  std::printf("floor      %.4f s (%.2f GB a rank at %.1f GB/s)\n", bytes / bandwidth, bytes / 1e9,
+              bandwidth / 1e9);
+  std::printf("ratio      %.2f x the floor\n", median * bandwidth / bytes);
+  std::printf("memory     %.0f MiB proportional set size; %.0f MiB the engine's peak\n",
+              resident / kMebibyte,
+              static_cast<double>(engine.memory().total.peak_bytes) / kMebibyte);
+  if (error) {
+    std::printf("weights    %.1e of the distance moved from a float64 AdamW\n", *error);
+  } else {
+    std::printf("weights    not checked: the reference is plain AdamW\n");
+  }
+}
+
+}  // namespace
+}  // namespace bench
+
+int main(int argc, char** argv) {
+  bench::Options options;
+  example::Program program(
+      "bench_step", "Time the engine on GPT-2's tensors, with the model's arithmetic left out");
+  program.option("--steps", options.steps, "Steps to run", 1);
+  program.option("--layers", options.layers, "Transformer layers", 0);
+  program.option("--width", options.width, "The model's width", 1);
+  return program.run(argc, argv, [&](zerort::World& world, zerort::Config& config) {
+    bench::run(options, world, config);
+  });
+}
