@@ -27,7 +27,7 @@ struct Verdict {
 };
 
 /// An engine's parts. The Engine, its scopes and its loans all share it.
-struct Runtime : Context {
+struct Runtime : Context, std::enable_shared_from_this<Runtime> {
   /// Collective.
   static Engine start(const World& world, const Config& config, const Model& declared,
                       EngineOptions chosen, const MakeBackend& make = make_backend);

@@ -4,11 +4,13 @@
 // in the same order).
 #pragma once
 
+#include "zerort/checkpoint.hpp"
 #include "zerort/config.hpp"
 #include "zerort/engine.hpp"
 #include "zerort/error.hpp"
 #include "zerort/model.hpp"
 #include "zerort/numbers.hpp"
 #include "zerort/report.hpp"
+#include "zerort/safetensors.hpp"
 #include "zerort/view.hpp"
 #include "zerort/world.hpp"

@@ -1,0 +1,119 @@
+// The public calls.
+#include <future>
+#include <utility>
+
+#include "base/fail.hpp"
+#include "runtime/checkpoint/directory.hpp"
+#include "runtime/checkpoint/live_export.hpp"
+#include "runtime/checkpoint/load.hpp"
+#include "runtime/checkpoint/save.hpp"
+#include "runtime/runtime.hpp"
+
+namespace zerort {
+
+using checkpoint::Holdings;
+
+struct Checkpoints::State {
+  std::shared_ptr<Runtime> runtime;
+  checkpoint::Destination destination;
+
+  // Background saves have a group of their own, since the engine's is busy training.
+  std::shared_ptr<Transport> background_group;
+  checkpoint::HostCopy copy;
+  std::future<std::vector<std::string>> running;
+
+  State(std::shared_ptr<Runtime> engine, checkpoint::Destination to)
+      : runtime(std::move(engine)), destination(std::move(to)) {}
+
+  ~State() {
+    try {
+      wait();
+    } catch (const std::exception& error) {
+      runtime->log.warn(fmt::format("a background save failed: {}", error.what()));
+    }
+  }
+
+  void report(const std::vector<std::string>& warnings) const {
+    for (const std::string& warning : warnings) runtime->log.announce(LogLevel::warning, warning);
+  }
+
+  void wait() {
+    if (running.valid()) report(running.get());
+  }
+};
+
+Checkpoints::Checkpoints(Engine& engine, const std::filesystem::path& directory, int keep_last) {
+  const std::shared_ptr<Runtime> runtime = Runtime::of(engine).shared_from_this();
+  const Holdings holdings(*runtime, "open a directory of checkpoints");
+  holdings.consensus().require_same("checkpoint directories",
+                                    {fmt::format("{}, keeping {}", directory.string(), keep_last)});
+  holdings.consensus().together("the opening of a directory of checkpoints", [&] {
+    if (keep_last < 0) fail("keep_last is {}; it must be 0, to keep all, or more", keep_last);
+    if (directory.empty()) fail("the directory for checkpoints needs a name");
+    if (holdings.rank() == 0) checkpoint::prepare_directory(directory);
+  });
+  state_ = std::make_unique<State>(runtime, checkpoint::Destination{directory, keep_last});
+}
+
+Checkpoints::Checkpoints(Checkpoints&&) noexcept = default;
+Checkpoints& Checkpoints::operator=(Checkpoints&&) noexcept = default;
+Checkpoints::~Checkpoints() = default;
+
+void Checkpoints::wait() {
+  if (!state_) fail("these Checkpoints have been moved from");
+  state_->wait();
+}
+
+std::optional<LoadedCheckpoint> Checkpoints::resume() {
+  wait();
+  Holdings holdings(*state_->runtime, "load a checkpoint");
+  const auto newest = agree_on_checkpoint(holdings, state_->destination.directory);
+  if (!newest) return std::nullopt;
+  return load_all(holdings, *newest);
+}
+
+void Checkpoints::save(const ProgramState& state) {
+  wait();
+  const Holdings holdings(*state_->runtime, "save a checkpoint");
+  std::vector<std::byte> staging;
+  const auto to_host = [&](const ConstView& values) -> ConstView {
+    if (holdings.on_host(values)) return values;
+    staging.resize(values.bytes());
+    const View copy(staging.data(), values.type(), values.shape());
+    holdings.copy(values, copy);
+    return copy;
+  };
+  state_->report(write_checkpoint(holdings.transport(), state_->destination,
+                                  contribution_of(holdings, state), to_host));
+}
+
+void Checkpoints::save_in_background(const ProgramState& state) {
+  wait();
+  State& self = *state_;
+  const Holdings holdings(*self.runtime, "save a checkpoint in the background");
+  if (!self.background_group) self.background_group = holdings.transport().split(0, 0);
+  checkpoint::Contribution contribution = contribution_of(holdings, state);
+  holdings.consensus().together("the copy of a checkpoint",
+                                [&] { detach(contribution, holdings, self.copy); });
+  self.running = std::async(std::launch::async, [&self, mine = std::move(contribution)]() mutable {
+    return write_checkpoint(*self.background_group, self.destination, std::move(mine));
+  });
+}
+
+LoadedCheckpoint load_checkpoint(Engine& engine, const std::filesystem::path& path) {
+  Holdings holdings(Runtime::of(engine), "load a checkpoint");
+  const auto newest = agree_on_checkpoint(holdings, path);
+  if (!newest) fail("there is no complete checkpoint in {}", path.string());
+  return load_all(holdings, *newest);
+}
+
+void load_weights(Engine& engine, const std::filesystem::path& path, Missing missing) {
+  Holdings holdings(Runtime::of(engine), "load weights");
+  load_weights_only(holdings, path, missing);
+}
+
+void export_weights(Engine& engine, const std::filesystem::path& file, DType type) {
+  export_holdings(Holdings(Runtime::of(engine), "export the weights"), file, type);
+}
+
+}  // namespace zerort

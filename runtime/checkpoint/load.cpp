@@ -1,0 +1,221 @@
+#include "runtime/checkpoint/load.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <functional>
+#include <set>
+
+#include "base/fail.hpp"
+#include "base/file_views.hpp"
+#include "runtime/checkpoint/directory.hpp"
+#include "runtime/checkpoint/match.hpp"
+
+namespace zerort::checkpoint {
+namespace {
+
+/// Where the first `fields` fields of one of the model's tensors come from.
+struct Source {
+  const HeldTensor* held;
+  int fields;
+  std::function<void(int field, std::int64_t first, const View& values)> read;
+};
+
+Source source_in(Reader& reader, const HeldTensor& held, const Selection& selection, int fields) {
+  return {&held, fields, [&reader, selection](int field, std::int64_t first, const View& values) {
+            reader.read(selection, field, first, values);
+          }};
+}
+
+Source source_in(const SafetensorsReader& reader, const HeldTensor& held, const std::string& name) {
+  return {&held, 1, [&reader, &held, name](int, std::int64_t first, const View& values) {
+            reslice(held.shape, held.slicing, {held.slice(), first, values.elements()}, Slicing{},
+                    [&](std::int64_t done, const Stretch& whole) {
+                      reader.read(name, part_of(values, done, whole.count), whole.first);
+                    });
+          }};
+}
+
+enum class Pass : std::uint8_t { rehearsal, real };
+
+/// A rehearsal reads and checks the same bytes, and keeps none.
+void read_pieces(const Holdings& holdings, const std::vector<Source>& sources, Pass pass) {
+  std::vector<double> staging(kCachedElements);
+  for (const auto& [held, fields, read] : sources) {
+    for (const HeldPiece& piece : held->pieces) {
+      for (int field = 0; field < fields; ++field) {
+        const View target = held->values(piece, field);
+        if (pass == Pass::real && holdings.on_host(target)) {
+          read(field, piece.first, target);
+          continue;
+        }
+        for (std::int64_t done = 0; done < piece.count; done += kCachedElements) {
+          const View part(staging.data(), held->type,
+                          {std::min(kCachedElements, piece.count - done)});
+          read(field, piece.first + done, part);
+          if (pass == Pass::real) holdings.copy(part, part_of(target, done, part.elements()));
+        }
+      }
+    }
+  }
+}
+
+void overwrite_pieces(Holdings& holdings, const std::vector<Source>& sources) {
+  holdings.consensus().together("the reading of saved tensors", [&] {
+    try {
+      read_pieces(holdings, sources, Pass::real);
+    } catch (const InputError& error) {
+      fail<Error>(
+          "{}. It was sound a moment ago, and the engine now holds a part of it: load again "
+          "before training",
+          error.what());
+    }
+  });
+  holdings.refresh_weights();
+}
+
+/// The safetensors file or index that `path` stands for, unless it stands for a checkpoint.
+std::optional<std::filesystem::path> plain_weights_at(const std::filesystem::path& path) {
+  std::error_code absent;
+  if (!std::filesystem::is_directory(path, absent)) return path;
+  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
+    if (std::filesystem::exists(path / name, absent)) return path / name;
+  }
+  return std::nullopt;
+}
+
+/// Such as "a, b, c and 9 more".
+std::string some_of(const std::vector<std::string>& names) {
+  const std::ptrdiff_t shown = std::min<std::ptrdiff_t>(std::ssize(names), 3);
+  std::string text = fmt::format("{}", fmt::join(names.begin(), names.begin() + shown, ", "));
+  if (shown < std::ssize(names)) text += fmt::format(" and {} more", std::ssize(names) - shown);
+  return text;
+}
+
+/// Collective. Says which of `stored` no rank has taken.
+void report_left_over(const Holdings& holdings, std::string_view origin,
+                      std::span<const std::string> stored, const std::set<std::string>& taken) {
+  std::vector<std::int32_t> takers;
+  for (const std::string& name : stored) takers.push_back(taken.contains(name) ? 1 : 0);
+  holdings.transport().all_reduce("the count of a file's tensors", takers.data(), DType::i32,
+                                  std::ssize(takers));
+  std::vector<std::string> left;
+  for (std::size_t i = 0; i < stored.size(); ++i) {
+    if (takers[i] == 0) left.push_back(stored[i]);
+  }
+  if (left.empty()) return;
+  holdings.log().announce(LogLevel::warning,
+                          fmt::format("{}: the model has no use for {}", origin, some_of(left)));
+}
+
+/// `find` gives a tensor's source and the name that it has there, if it has one.
+using FindWeights = std::function<std::optional<std::pair<Source, std::string>>(const HeldTensor&)>;
+
+void load_found_weights(Holdings& holdings, const std::string& origin,
+                        std::span<const std::string> stored, const FindWeights& find,
+                        Missing missing, bool checksums) {
+  std::vector<Source> sources;
+  std::vector<std::string> kept;
+  std::set<std::string> taken;
+  holdings.consensus().together("the check of saved weights", [&] {
+    for (const HeldTensor& held : holdings.tensors()) {
+      const auto found = find(held);
+      if (!found && missing == Missing::refuse) refuse_missing(origin, held);
+      if (!found) {
+        kept.push_back(held.name);
+        continue;
+      }
+      sources.push_back(found->first);
+      taken.insert({found->second, held.name});
+      taken.insert(held.aliases.begin(), held.aliases.end());
+    }
+    if (checksums) read_pieces(holdings, sources, Pass::rehearsal);
+  });
+  report_left_over(holdings, origin, stored, taken);
+  if (!kept.empty()) {
+    holdings.log().announce(LogLevel::info,
+                            fmt::format("{}: it lacks {}, left unchanged", origin, some_of(kept)));
+  }
+  overwrite_pieces(holdings, sources);
+}
+
+void load_plain_weights(Holdings& holdings, const std::filesystem::path& file, Missing missing) {
+  std::optional<SafetensorsReader> reader;
+  holdings.consensus().together("the opening of saved weights", [&] { reader.emplace(file); });
+  const FindWeights find = [&](const HeldTensor& held) -> FindWeights::result_type {
+    const auto name = match_weights(*reader, file.string(), held);
+    if (!name) return std::nullopt;
+    return {{source_in(*reader, held, *name), *name}};
+  };
+  load_found_weights(holdings, file.string(), reader->names(), find, missing, false);
+}
+
+void load_checkpoint_weights(Holdings& holdings, const std::filesystem::path& checkpoint,
+                             Missing missing) {
+  std::optional<Reader> reader;
+  holdings.consensus().together("the opening of a checkpoint", [&] { reader.emplace(checkpoint); });
+  std::vector<std::string> stored;
+  for (const SavedTensor& tensor : reader->manifest().tensors) stored.push_back(tensor.name);
+  const FindWeights find = [&](const HeldTensor& held) -> FindWeights::result_type {
+    const auto selection = match_weights(*reader, held);
+    if (!selection) return std::nullopt;
+    return {{source_in(*reader, held, *selection, 1), selection->tensor->name}};
+  };
+  load_found_weights(holdings, checkpoint.string(), stored, find, missing, true);
+}
+
+}  // namespace
+
+std::optional<std::filesystem::path> agree_on_checkpoint(const Holdings& holdings,
+                                                         const std::filesystem::path& path) {
+  const Tag tag = "the search for a checkpoint";
+  std::string found;
+  holdings.consensus().together(tag, [&] {
+    if (holdings.rank() == 0) found = find_checkpoint(path).value_or("");
+  });
+  found = holdings.consensus().gather_text(tag, found).front();
+  if (found.empty()) return std::nullopt;
+  return found;
+}
+
+LoadedCheckpoint load_all(Holdings& holdings, const std::filesystem::path& checkpoint) {
+  std::optional<Reader> reader;
+  std::vector<Selection> selections;
+  holdings.consensus().together("the opening of a checkpoint", [&] {
+    selections = match_state(reader.emplace(checkpoint), holdings);
+  });
+  require_all_taken(*reader, holdings, selections);
+
+  std::vector<Source> sources;
+  std::vector<std::int64_t> updates;
+  for (std::size_t i = 0; i < selections.size(); ++i) {
+    const HeldTensor& held = holdings.tensors()[i];
+    sources.push_back(source_in(*reader, held, selections[i], held.fields()));
+    updates.push_back(selections[i].updates());
+  }
+  LoadedCheckpoint loaded{checkpoint, static_cast<int>(reader->manifest().files.size())};
+  holdings.consensus().together("the check of a checkpoint", [&] {
+    read_pieces(holdings, sources, Pass::rehearsal);
+    loaded.shared_bytes = reader->shared_bytes();
+    for (int rank = holdings.rank(); rank < loaded.ranks; rank += holdings.transport().size()) {
+      loaded.rank_bytes.push_back(reader->rank_bytes(rank));
+    }
+  });
+  overwrite_pieces(holdings, sources);
+  holdings.restore_counters(reader->manifest(), updates);
+  return loaded;
+}
+
+void load_weights_only(Holdings& holdings, const std::filesystem::path& path, Missing missing) {
+  const std::string plain = holdings.rank() == 0 ? plain_weights_at(path).value_or("") : "";
+  const std::string file =
+      holdings.consensus().gather_text("the search for weights", plain).front();
+  if (!file.empty()) return load_plain_weights(holdings, file, missing);
+  const auto checkpoint = agree_on_checkpoint(holdings, path);
+  if (!checkpoint) {
+    fail("there is neither a complete checkpoint nor a model.safetensors in {}", path.string());
+  }
+  load_checkpoint_weights(holdings, *checkpoint, missing);
+}
+
+}  // namespace zerort::checkpoint

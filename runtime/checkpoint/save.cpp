@@ -1,0 +1,122 @@
+#include "runtime/checkpoint/save.hpp"
+
+#include <optional>
+#include <utility>
+
+#include "base/fail.hpp"
+#include "base/file_views.hpp"
+#include "runtime/checkpoint/directory.hpp"
+
+namespace zerort::checkpoint {
+namespace {
+
+ShardEntry bytes_entry(std::string_view name, const std::string& bytes) {
+  return {std::string(name), {bytes.data(), DType::u8, {std::ssize(bytes)}}};
+}
+
+void commit_checkpoint(Draft& draft, const std::vector<std::string>& rank_manifests) {
+  const std::string text = to_text(join_manifests(rank_manifests));
+  if (std::ssize(text) > kMostManifestBytes) {
+    fail<Error>("the manifest would have {} bytes, and could not be read; the limit is {}",
+                text.size(), kMostManifestBytes);
+  }
+  draft.commit(text);
+}
+
+/// The checkpoint is safe by now, so what goes wrong here is only worth a warning.
+std::vector<std::string> tidy_after(const Draft& draft, const Destination& destination,
+                                    std::int64_t step) {
+  try {
+    draft.tidy_up(destination.keep_last);
+    const std::vector<Listed> complete = list_checkpoints(destination.directory);
+    if (complete.empty() || complete.back().step <= step) return {};
+    return {fmt::format("step {} is saved, but a resumed job would take the later {}", step,
+                        complete.back().path.string())};
+  } catch (const Error& error) {
+    return {fmt::format("step {} is saved, but older checkpoints stay: {}", step, error.what())};
+  }
+}
+
+}  // namespace
+
+Contribution contribution_of(const Holdings& holdings, const ProgramState& state) {
+  Contribution contribution{.manifest = holdings.manifest()};
+  for (const HeldTensor& tensor : holdings.tensors()) {
+    for (const HeldPiece& piece : tensor.pieces) {
+      for (int field = 0; piece.owned && field < tensor.fields(); ++field) {
+        contribution.entries.push_back(
+            {tensor.entry_name(field, piece.first), tensor.values(piece, field)});
+      }
+    }
+  }
+  contribution.entries.push_back(bytes_entry(kRankBytesName, state.rank_bytes));
+  if (holdings.rank() == 0) {
+    contribution.entries.push_back(bytes_entry(kSharedBytesName, state.shared_bytes));
+  }
+  return contribution;
+}
+
+void detach(Contribution& contribution, const Holdings& holdings, HostCopy& copy) {
+  const auto room_for = [](const ConstView& values) {
+    return round_up(bytes_of(values.type(), values.elements()), 64);
+  };
+  std::int64_t needed = 0;
+  for (const ShardEntry& entry : contribution.entries) needed += room_for(entry.values);
+  if (needed > copy.bytes) {
+    copy = {};
+    // The program's bytes vary in length, and fresh pages cost more than the copy does.
+    const std::int64_t bytes = round_up(needed, 64 << 10);
+    copy = {holdings.allocate_host("checkpoint copy", bytes), bytes};
+  }
+  std::byte* next = copy.buffer.data();
+  for (ShardEntry& entry : contribution.entries) {
+    const View values(next, entry.values.type(), entry.values.shape());
+    holdings.copy(entry.values, values);
+    entry.values = values;
+    next += room_for(values);
+  }
+}
+
+Manifest join_manifests(const std::vector<std::string>& texts) {
+  std::vector<Manifest> manifests;
+  manifests.reserve(texts.size());
+  for (const std::string& text : texts) manifests.push_back(parse_manifest(text, "the model"));
+  Manifest joined = merge(std::move(manifests));
+  check_complete(joined, "the model");
+  return joined;
+}
+
+std::vector<std::string> write_checkpoint(Transport& transport, const Destination& destination,
+                                          Contribution contribution, const BringToHost& to_host) {
+  const Consensus consensus(transport);
+  const std::int64_t step = contribution.manifest.progress.steps;
+  const std::filesystem::path draft_directory = draft_path(destination.directory, step);
+  const auto tag = [step](std::string_view phase) {
+    return fmt::format("the {} of step {}'s checkpoint", phase, step);
+  };
+
+  std::optional<Draft> draft;
+  consensus.together(tag("start"), [&] {
+    if (transport.rank() == 0) draft.emplace(destination.directory, step);
+  });
+  std::string manifest;
+  consensus.together(tag("writing"), [&] {
+    if (!std::filesystem::exists(draft_directory)) {
+      fail("{} is not there, though rank 0 made it; the ranks must share one file system",
+           draft_directory.string());
+    }
+    contribution.manifest.files = {write_shard(draft_directory / file_name(transport.rank()),
+                                               std::move(contribution.entries), to_host)};
+    manifest = to_text(contribution.manifest);
+  });
+  const std::vector<std::string> manifests = consensus.gather_text(tag("manifest"), manifest);
+  std::vector<std::string> warnings;
+  consensus.together(tag("commit"), [&] {
+    if (!draft) return;
+    commit_checkpoint(*draft, manifests);
+    warnings = tidy_after(*draft, destination, step);
+  });
+  return warnings;
+}
+
+}  // namespace zerort::checkpoint
