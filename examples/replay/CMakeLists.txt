@@ -1,0 +1,1 @@
+zerort_add_program(replay SOURCES main.cpp trace.cpp LIBRARIES zerort_example_common)

@@ -1,0 +1,3 @@
+if(TARGET replay)
+  zerort_add_tests(replay LIBRARIES zerort::zerort PROGRAMS replay zerort_cli)
+endif()
