@@ -1,0 +1,6 @@
+if(NOT TARGET zerort_example_common)
+  return()
+endif()
+zerort_add_program(resumable_job SOURCES job/main.cpp LIBRARIES zerort_example_common)
+target_include_directories(resumable_job PRIVATE ${PROJECT_SOURCE_DIR})
+zerort_add_tests(failures LIBRARIES zerort::zerort PROGRAMS resumable_job zerort_cli)
