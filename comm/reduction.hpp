@@ -2,24 +2,33 @@
 
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "base/settings.hpp"
 #include "comm/communicator.hpp"
+#include "comm/reduction_method.hpp"
 
 namespace zerort {
 
 /// How the ranks' gradients get into their owners' FP32 sums.
 class Reduction {
  public:
+  explicit Reduction(ReductionMethod method) : method_(std::move(method)) {}
   virtual ~Reduction() = default;
 
-  /// Collective, in stream order.
+  /// Collective, in stream order, and always on the same stream.
   virtual void reduce(Tag tag, std::vector<ReducePiece> pieces, Stream stream) = 0;
   /// What the terms are multiplied by on the way. The update divides it out again.
-  virtual double factor() const = 0;
+  double factor() const { return method_.factor(); }
   /// For the start-up log.
-  virtual std::string description() const = 0;
+  const std::string& description() const { return method_.description; }
+
+  /// As Communicator's and Transport's, for the groups that the reduction has made itself.
+  virtual void cancel() const noexcept {}
+  virtual Seconds time_waiting() const { return {}; }
+
+ protected:
+  const ReductionMethod method_;
 };
 
 /// What a reduction may build on. It all outlives the reduction.
@@ -31,6 +40,8 @@ struct ReductionParts {
   Connect connect;
   /// Device memory that peers can reach.
   Allocate scratch;
+  /// The most elements that one owner has in a call, with each piece rounded up to whole blocks.
+  std::int64_t largest_share;
 };
 
 /// Collective.

@@ -45,6 +45,7 @@ class Transport {
   /// Collective. One buffer for all the group's ranks on a host. A gather into it writes it once.
   virtual Buffer allocate_common(std::int64_t bytes) = 0;
 
+  virtual Seconds timeout() const = 0;
   virtual void set_timeout(Seconds timeout) = 0;
   /// The threads that its kernels use: at first, this rank's share of the host's cores.
   virtual int threads() const = 0;

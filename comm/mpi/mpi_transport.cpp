@@ -46,13 +46,8 @@ MpiTransport::Flight::Flight(Buffer out, Buffer in, std::int64_t lane_bytes)
 MpiTransport::MpiTransport(MpiGroup group, std::shared_ptr<ShmTransport> host)
     : host_(std::move(host)),
       link_(std::move(group), host_->channel()),
-      residents_(std::ranges::max(link_.group().hosts) + 1),
-      lane_bytes_(lane_bytes_for(link_.size())) {
-  for (const int on : link_.group().hosts) {
-    seats_.push_back(static_cast<int>(residents_[on].size()));
-    residents_[on].push_back(static_cast<int>(seats_.size()) - 1);
-  }
-}
+      hosts_(link_.group().hosts),
+      lane_bytes_(lane_bytes_for(link_.size())) {}
 
 void MpiTransport::reduce_scatter(const Tag& tag, std::span<const ReducePiece> pieces) {
   if (alone()) return host_->reduce_scatter(tag, pieces);
@@ -165,9 +160,11 @@ void MpiTransport::sum_natively(const Tag& tag, const NativeReduce& reduce) {
   }
 }
 
-/// The rank of `host` that receives a far owner's slices, and hands them to the others there.
-int MpiTransport::relay(int owner, int host) const {
-  return residents_[host][owner % residents_[host].size()];
+/// The rank on `receiver`'s host that gets a far owner's slices, and hands them to the others
+/// there.
+int MpiTransport::relay(int owner, int receiver) const {
+  const std::vector<int>& residents = hosts_.residents(hosts_.host_of(receiver));
+  return residents[owner % residents.size()];
 }
 
 template <class Start, class Finish>
@@ -221,12 +218,12 @@ void MpiTransport::pass_terms_on_host(const Tag& tag, std::span<const ReducePiec
                                       const Round& round, const Flight& flight) {
   if (host_->size() == 1) return;
   const std::vector<Load> loads = loads_of(pieces, round, size());
-  const std::vector<int>& near = residents_[host_of(rank())];
+  const std::vector<int>& near = hosts_.residents(hosts_.host_of(rank()));
   std::vector<GatherPiece> lanes;
   for (const int sender : near) {
     for (const int owner : near) {
       if (sender == owner) continue;
-      lanes.push_back({seats_[sender], DType::u8, loads[owner].extent,
+      lanes.push_back({hosts_.seat_of(sender), DType::u8, loads[owner].extent,
                        owner == rank() ? flight.from(sender) : nullptr, flight.to(owner),
                        DType::u8});
     }
@@ -249,10 +246,10 @@ void MpiTransport::send_slices(std::span<const GatherPiece> pieces, const Round&
   for (int step = 1; step < size(); ++step) {
     const int peer = (rank() + step) % size();
     if (is_near(peer)) continue;
-    if (loads[peer].extent > 0 && relay(peer, host_of(rank())) == rank()) {
+    if (loads[peer].extent > 0 && relay(peer, rank()) == rank()) {
       link_.receive(flight.requests, flight.from(peer), loads[peer].extent, peer);
     }
-    if (loads[rank()].extent > 0 && relay(rank(), host_of(peer)) == peer) {
+    if (loads[rank()].extent > 0 && relay(rank(), peer) == peer) {
       link_.send(flight.requests, flight.to(0), loads[rank()].extent, peer);
       link_.group().job->network_bytes += loads[rank()].payload;
     }
@@ -268,10 +265,10 @@ void MpiTransport::spread_slices(const Tag& tag, std::span<const GatherPiece> pi
     near.count = slice.count;
     near.destination = advance(piece.destination, piece.type, slice.begin);
     if (is_near(piece.owner)) {
-      near.owner = seats_[piece.owner];
+      near.owner = hosts_.seat_of(piece.owner);
       near.source = advance(piece.source, piece.source_type, slice.begin);
     } else {
-      near.owner = seats_[relay(piece.owner, host_of(rank()))];
+      near.owner = hosts_.seat_of(relay(piece.owner, rank()));
       near.source = flight.from(piece.owner) + slice.staged_at;
       near.source_type = piece.type;
     }

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "comm/hosts.hpp"
 #include "comm/mpi/link.hpp"
 #include "comm/rounds.hpp"
 #include "comm/shm/shm_transport.hpp"
@@ -33,6 +34,7 @@ class MpiTransport final : public Transport {
   Buffer allocate_shared(std::int64_t bytes) override { return host_->allocate_shared(bytes); }
   Buffer allocate_common(std::int64_t bytes) override;
 
+  Seconds timeout() const override { return link_.timeout; }
   void set_timeout(Seconds timeout) override;
   int threads() const override { return host_->threads(); }
   void set_threads(int threads) override { host_->set_threads(threads); }
@@ -58,7 +60,7 @@ class MpiTransport final : public Transport {
 
   bool alone() const { return host_->size() == size(); }
   bool is_near(int other) const { return host_of(other) == host_of(rank()); }
-  int relay(int owner, int host) const;
+  int relay(int owner, int receiver) const;
 
   template <class Start, class Finish>
   void fly(std::size_t rounds, const Start& start, const Finish& finish);
@@ -71,9 +73,7 @@ class MpiTransport final : public Transport {
 
   std::shared_ptr<ShmTransport> host_;
   Link link_;
-  /// The group's ranks on each of the job's hosts, and each rank's place among those on its own.
-  std::vector<std::vector<int>> residents_;
-  std::vector<int> seats_;
+  Hosts hosts_;
   std::int64_t lane_bytes_;
   std::array<std::unique_ptr<Flight>, 2> flights_;
 };

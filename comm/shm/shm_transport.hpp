@@ -36,6 +36,7 @@ class ShmTransport final : public Transport {
   Buffer allocate_shared(std::int64_t bytes) override { return membership().allocate(bytes); }
   Buffer allocate_common(std::int64_t bytes) override;
 
+  Seconds timeout() const override { return channel_.timeout; }
   void set_timeout(Seconds timeout) override { channel_.timeout = timeout; }
   int threads() const override { return threads_; }
   void set_threads(int threads) override { threads_ = threads; }

@@ -60,6 +60,7 @@ void run_part(World& world, std::string_view part) {
   world.set_timeout(std::chrono::seconds(100));
   if (part == "hosts") return print_hosts(world);
   if (part == "failures") return check_failures(world);
+  if (part == "reductions") return check_reductions(world);
   if (part == "collectives") return on_every_size(world, check_collectives);
   lose_last_rank(world, part);
 }

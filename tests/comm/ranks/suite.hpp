@@ -16,6 +16,8 @@ namespace zerort::test {
 void check_collectives(World& world);
 /// Mismatches, timeouts, departures and dropped requests, each in a group of its own.
 void check_failures(World& world);
+/// An engine's gradients under every algorithm, average, wire and stage, against float64.
+void check_reductions(World& world);
 
 template <class... Args>
 void expect(bool holds, fmt::format_string<Args...> format, Args&&... args) {
