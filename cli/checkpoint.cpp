@@ -35,7 +35,8 @@ void print_totals(const Manifest& manifest, Role role) {
   }
   if (tensors == 0) return;
   print_fact(name_of(role),
-             fmt::format("{} elements in {} tensor{}", elements, tensors, tensors == 1 ? "" : "s"));
+             fmt::format("{} element{} in {} tensor{}", elements, elements == 1 ? "" : "s", tensors,
+                         tensors == 1 ? "" : "s"));
 }
 
 void print_tensor(const SavedTensor& tensor) {
