@@ -24,7 +24,7 @@ int main(int argc, char** argv) {
     const gpt::Job job(world, config, options);
     const auto network =
         gpt::make_transformer(world, job.config, job.architecture, job.initializer);
-    gpt::train(world, job, *network);
+    if (!gpt::train(world, job, *network)) return;
     gpt::export_model(world, job, *network);
     gpt::print_sample(world, job, *network);
   });

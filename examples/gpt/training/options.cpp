@@ -21,11 +21,18 @@ void Options::add_to(example::Program& program) {
   program.option("--model", model, "A Hugging Face GPT-2 folder to fine-tune");
   program.option("--tokens", tokens, "The data for --model, from scripts/prepare_gpt2.py");
   program.option("--export", export_folder, "A folder to get the model, for transformers to load");
+  program.option("--checkpoints", checkpoints,
+                 "A folder to resume from and to save in, also on SIGTERM or Ctrl-C");
+  program.option("--save-every", save_every,
+                 fmt::format("Steps between checkpoints (default: {})", steps_per_save()), 1);
 }
 
 void Options::check() const {
   if (!data.empty() && !tokens.empty()) {
     throw zerort::InputError("--data and --tokens both name the training data; give one");
+  }
+  if (save_every != 0 && checkpoints.empty()) {
+    throw zerort::InputError("--save-every needs --checkpoints, the folder to save in");
   }
   if (!tokens.empty() && model.empty()) {
     throw zerort::InputError("--tokens needs --model, the folder whose vocabulary they are in");

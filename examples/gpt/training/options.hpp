@@ -14,6 +14,8 @@ struct Options {
   std::string model;
   std::string metrics;
   std::string export_folder;
+  std::string checkpoints;
+  std::int64_t save_every = 0;
   std::int64_t steps = 600;
   std::int64_t seed = 0;
   std::int64_t sample = -1;
@@ -21,6 +23,8 @@ struct Options {
   std::int64_t heads = 0;
   std::int64_t width = 0;
   std::int64_t context = 0;
+
+  std::int64_t steps_per_save() const { return save_every > 0 ? save_every : 100; }
 
   void add_to(example::Program& program);
   /// Throws InputError for flags that contradict each other.

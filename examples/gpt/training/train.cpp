@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/metrics.hpp"
+#include "gpt/training/keeper.hpp"
 #include "gpt/training/progress.hpp"
 
 namespace gpt {
@@ -43,15 +44,18 @@ Step run_step(const Job& job, Network& network) {
 
 }  // namespace
 
-void train(const zerort::World& world, const Job& job, Network& network) {
-  const zerort::Engine& engine = network.engine();
+bool train(const zerort::World& world, const Job& job, Network& network) {
+  zerort::Engine& engine = network.engine();
+  Keeper keeper(world, job, engine);
   example::Metrics metrics(world, job.options.metrics, engine.progress().steps);
   ProgressLog progress(world, job, engine);
   while (engine.progress().steps < job.options.steps) {
     const auto [result, loss] = run_step(job, network);
     metrics.write(result, loss);
     progress.add(result, loss);
+    if (keeper.save_if_due()) return false;
   }
+  return true;
 }
 
 }  // namespace gpt

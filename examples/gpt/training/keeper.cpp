@@ -1,0 +1,66 @@
+#include "gpt/training/keeper.hpp"
+
+#include <fmt/core.h>
+
+#include <csignal>
+#include <cstdio>
+
+namespace gpt {
+namespace {
+
+constexpr int kKeptCheckpoints = 2;
+
+constinit zerort::StopRequest stop_request;
+
+void handle_stop_signals(void (*handler)(int)) {
+  std::signal(SIGTERM, handler);
+  std::signal(SIGINT, handler);
+}
+
+/// A batch depends on these and its number alone, so the engine's count is the place in the data.
+std::string describe_batches(const Job& job, const zerort::Engine& engine) {
+  return fmt::format("{} sequences of {} out of {} tokens, with seed {}", engine.micro_batch_size(),
+                     job.context, job.corpus.tokens().size(), job.options.seed);
+}
+
+}  // namespace
+
+Keeper::Keeper(const zerort::World& world, const Job& job, zerort::Engine& engine)
+    : world_(world),
+      options_(job.options),
+      engine_(engine),
+      state_{.shared_bytes = describe_batches(job, engine)} {
+  if (options_.checkpoints.empty()) return;
+  checkpoints_.emplace(engine, options_.checkpoints, kKeptCheckpoints);
+  const std::optional<zerort::LoadedCheckpoint> loaded = checkpoints_->resume();
+  handle_stop_signals([](int) { stop_request.raise(); });
+  if (!loaded || world.rank() != 0) return;
+  fmt::print("Resuming from {}\n", loaded->path.string());
+  if (loaded->shared_bytes != state_.shared_bytes) {
+    fmt::print(stderr, "warning: the saved run drew {}, and this one draws {}\n",
+               loaded->shared_bytes, state_.shared_bytes);
+  }
+}
+
+Keeper::~Keeper() {
+  if (checkpoints_) handle_stop_signals(SIG_DFL);
+}
+
+bool Keeper::save_if_due() {
+  if (!checkpoints_) return false;
+  const std::int64_t step = engine_.progress().steps;
+  const bool stopping = stop_request.raised_on_any(engine_);
+  if (stopping || step == options_.steps) {
+    checkpoints_->save(state_);
+  } else if (step % options_.steps_per_save() == 0) {
+    checkpoints_->save_in_background(state_);
+  }
+  if (stopping && world_.rank() == 0) {
+    fmt::print("Stopped after step {}, and saved it in {}. The same command resumes.\n", step,
+               options_.checkpoints);
+    std::fflush(stdout);
+  }
+  return stopping;
+}
+
+}  // namespace gpt
