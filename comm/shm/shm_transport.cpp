@@ -20,12 +20,13 @@ constexpr std::int64_t kUnlimited = INT64_MAX;
 constexpr std::int64_t kOneShotBytes = 16 << 10;
 
 /// Waits for member 0 to make the first channel, before which there is nowhere to meet.
-std::int64_t await_first_channel(const Segment& segment) {
+std::int64_t await_first_channel(const Segment& segment, Member& self) {
   const auto deadline = std::chrono::steady_clock::now() + kDefaultTimeout;
   while (segment.first_channel() == 0) {
     const bool gone = segment.died(0) || segment.member(0).state == Member::State::left;
     if (gone || std::chrono::steady_clock::now() > deadline) {
       if (segment.first_channel() != 0) break;
+      self.failed_by_peer = true;
       fail<CommunicationError>("the first rank of this host {} joined the job",
                                gone ? "ended before it had" : "has not");
     }
@@ -50,8 +51,8 @@ std::shared_ptr<ShmTransport> ShmTransport::join(std::shared_ptr<Segment> segmen
   Segment& joined = membership->segment();
   if (index == 0) joined.first_channel() = Channel::create(*membership, joined.members());
 
-  auto transport =
-      std::make_shared<ShmTransport>(membership, members, index, await_first_channel(joined));
+  auto transport = std::make_shared<ShmTransport>(membership, members, index,
+                                                  await_first_channel(joined, membership->self()));
   transport->barrier("the start of the job");
   transport->channel_.spin = membership->core_share() >= 1;
   transport->threads_ = threads_for(membership->core_share());

@@ -54,6 +54,16 @@ TEST_CASE("a killed rank is named by the others, long before the timeout") {
   CHECK(names_in(scratch / "saved") == Words{"step-00000001"});
 }
 
+TEST_CASE("a rank that ends before it joins does not get its peers blamed") {
+  const Scratch scratch;
+  Words command = job_in(scratch);
+  command.insert(command.begin(), {"sh", "-c", R"([ "$ZERORT_RANK" = 0 ] || exec "$@")", "sh"});
+  const Finished finished = run_to_end(launched(2, command));
+  CHECK(finished.code == 1);
+  CHECK_HAS(finished.err, "ended before it had joined");
+  CHECK(line_of(finished.err, "zerort launch: rank 1") == "");
+}
+
 TEST_CASE("a stalled rank is named at the timeout, with what was waited for") {
   const Scratch scratch;
   Words options = signalled(SIGSTOP, 2);
