@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <span>
 #include <type_traits>
 #include <vector>
@@ -35,6 +36,17 @@ inline std::span<std::byte> bytes_in(const View& view) {
 
 inline std::span<const std::byte> bytes_in(const ConstView& view) {
   return {static_cast<const std::byte*>(view.address()), view.bytes()};
+}
+
+/// Puts wider types first, so that each tensor of a file is aligned, and otherwise keeps the order.
+template <class Item, class TypeOf>
+std::vector<Item> widest_first(const std::vector<Item>& items, TypeOf type_of) {
+  std::vector<Item> ordered;
+  for (const std::size_t size : {8, 4, 2, 1}) {
+    std::ranges::copy_if(items, std::back_inserter(ordered),
+                         [&](const Item& item) { return size_of(type_of(item)) == size; });
+  }
+  return ordered;
 }
 
 /// Fills a host view from elements of type `stored`, which `read(byte_offset, bytes)` supplies.

@@ -32,10 +32,7 @@ std::vector<Exported> plan_export(const Manifest& manifest, DType type) {
     add(tensor.name);
     std::ranges::for_each(tensor.aliases, add);
   }
-  // Wider types come first, so that each tensor is aligned.
-  std::ranges::stable_sort(plan, std::greater(),
-                           [](const Exported& tensor) { return size_of(tensor.info.type); });
-  return plan;
+  return widest_first(plan, [](const Exported& tensor) { return tensor.info.type; });
 }
 
 std::vector<TensorInfo> infos_of(const std::vector<Exported>& plan) {

@@ -32,9 +32,7 @@ std::uint64_t file_checksum(std::string header, std::span<const std::uint64_t> t
 
 SavedFile write_shard(const std::filesystem::path& path, std::vector<ShardEntry> entries,
                       const BringToHost& to_host) {
-  // Wider types come first, so that each tensor is aligned.
-  std::ranges::stable_sort(entries, std::greater(),
-                           [](const ShardEntry& entry) { return size_of(entry.values.type()); });
+  entries = widest_first(entries, [](const ShardEntry& entry) { return entry.values.type(); });
   std::vector<TensorInfo> tensors;
   std::int64_t chunks = 0;
   for (const auto& [name, values] : entries) {
@@ -147,6 +145,7 @@ void ShardReader::read(const Entry& entry, std::int64_t offset, std::span<std::b
 
 void ShardReader::verify() {
   std::vector<const Entry*> in_order;
+  in_order.reserve(entries_.size());
   for (const auto& [name, entry] : entries_) in_order.push_back(&entry);
   std::ranges::sort(in_order, {}, &Entry::offset);
   std::vector<std::byte> buffer(kVisitBytes);

@@ -1,6 +1,8 @@
 // Memory, threads and descriptors.
 #include <malloc.h>
 
+#include <atomic>
+
 #include "tests/checkpoint/on_ranks.hpp"
 
 using namespace zerort;
