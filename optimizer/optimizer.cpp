@@ -1,61 +1,144 @@
 #include "optimizer/optimizer.hpp"
 
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "optimizer/schedule.hpp"
 
 namespace zerort {
+namespace {
 
-Optimizer::Optimizer(const Settings& settings, const ModelSpec& model, const Plan& plan,
-                     const ModelState& state, UpdateKernels& kernels)
-    : counters{0, std::vector<std::int64_t>(model.parameters.size()), std::nullopt},
-      settings_(settings),
-      model_(model),
-      plan_(plan),
-      state_(state),
-      kernels_(kernels) {}
+bool needs_whole_tensors(OptimizerType type) {
+  return type == OptimizerType::lamb || type == OptimizerType::muon;
+}
+
+}  // namespace
+
+std::int64_t Optimizer::working_bytes(const Settings& settings, const ModelSpec& model,
+                                      const Plan& plan) {
+  const OptimizerType type = settings.optimizer.type;
+  if (!needs_whole_tensors(type)) return 0;
+  return TensorNorms::device_bytes(model, plan) + TensorNorms::host_bytes(model) +
+         (type == OptimizerType::muon ? Orthogonalizer::bytes(model) : 0);
+}
+
+Optimizer::Optimizer(OptimizerParts parts)
+    : counters{0, std::vector<std::int64_t>(parts.model.parameters.size()), std::nullopt},
+      parts_(std::move(parts)) {
+  if (parts_.settings.optimizer.type == OptimizerType::muon) orthogonalizer_.emplace(parts_);
+}
+
+void Optimizer::allocate(const Allocate& device_memory, const Allocate& host_memory) {
+  if (!needs_whole_tensors(parts_.settings.optimizer.type)) return;
+  norms_.emplace(parts_, device_memory, host_memory);
+  if (orthogonalizer_) orthogonalizer_->allocate(device_memory);
+}
 
 void Optimizer::update(double gradient_factor, const std::vector<bool>& left_out, Stream stream) {
-  // Parameters with the same group and count have the same scalars, and share a launch.
-  std::map<std::pair<std::size_t, std::int64_t>, std::vector<UpdateTask>> launches;
-  for (std::size_t index = 0; index < model_.parameters.size(); ++index) {
-    const ParameterSpec& parameter = model_.parameters[index];
+  // Parameters with the same rule, group and count have the same scalars, and share a launch.
+  std::map<std::tuple<OptimizerType, std::size_t, std::int64_t>, std::vector<std::size_t>> launches;
+  std::vector<std::size_t> unfinished;
+  for (std::size_t index = 0; index < parts_.model.parameters.size(); ++index) {
+    const ParameterSpec& parameter = parts_.model.parameters[index];
     if (!parameter.trainable() || left_out[index]) continue;
-    auto& tasks = launches[{parameter.group, ++counters.parameter_updates[index]}];
-    for (const std::size_t piece : plan_.pieces_of(index)) {
-      if (plan_.holds_state(plan_.pieces()[piece])) tasks.push_back(task_for(piece));
-    }
+    const OptimizerType type = type_for(index);
+    launches[{type, parameter.group, ++counters.parameter_updates[index]}].push_back(index);
+    if (needs_whole_tensors(type)) unfinished.push_back(index);
   }
 
-  for (auto& [key, tasks] : launches) {
-    const GroupOptions& group = model_.groups[key.first];
-    UpdateStep step{next_settings(), key.second};
-    step.settings.lr *= group.lr_scale;
-    step.settings.weight_decay = group.weight_decay.value_or(step.settings.weight_decay);
-    kernels_.update(rule_for(step), static_cast<float>(gradient_factor), std::move(tasks), stream);
+  for (const auto& [key, parameters] : launches) {
+    parts_.updates.update(rule_for(step_for(parameters.front())),
+                          static_cast<float>(gradient_factor), tasks_for(parameters), stream);
+  }
+  if (!unfinished.empty()) {
+    orthogonalizer_ ? step_orthogonally(unfinished, stream)
+                    : step_by_trust_ratio(unfinished, stream);
   }
   ++counters.updates;
 }
 
-OptimizerSettings Optimizer::next_settings() const {
-  OptimizerSettings next = settings_.optimizer;
-  const Rates rates = rates_at(settings_.schedule, next, counters.updates + 1);
-  next.lr = counters.lr.value_or(rates.lr);
+OptimizerType Optimizer::type_for(std::size_t parameter) const {
+  const OptimizerType type = parts_.settings.optimizer.type;
+  const bool left_to_adam =
+      type == OptimizerType::muon && !muon_takes(parts_.model.parameters[parameter]);
+  return left_to_adam ? OptimizerType::adamw : type;
+}
+
+OptimizerSettings Optimizer::next_settings(OptimizerType type) const {
+  OptimizerSettings next = parts_.settings.optimizer;
+  const double reported_lr = next.muon_lr.value_or(next.lr);
+  next.lr = type == next.type ? reported_lr : next.adam_lr.value_or(next.lr);
+  // A rate from the loop stands for the reported one, and Muon's other keeps its ratio to that.
+  const double ratio = reported_lr > 0 ? next.lr / reported_lr : 1;
+
+  const Rates rates = rates_at(parts_.settings.schedule, next, counters.updates + 1);
+  next.type = type;
+  next.lr = counters.lr ? *counters.lr * ratio : rates.lr;
   next.beta1 = rates.beta1.value_or(next.beta1);
   next.beta2 = rates.beta2.value_or(next.beta2);
   return next;
 }
 
-UpdateTask Optimizer::task_for(std::size_t piece) const {
-  const Piece& range = plan_.pieces()[piece];
-  UpdateTask task{
-      state_.sums.at<float>(piece), state_.masters.at<float>(piece),           {},
-      state_.weights_at(piece),     model_.parameters[range.parameter].type(), range.count};
-  for (std::size_t i = 0; i < state_.moments.size(); ++i) {
-    task.moments[i] = state_.moments[i].at<float>(piece);
+UpdateStep Optimizer::step_for(std::size_t parameter) const {
+  const GroupOptions& group = parts_.model.groups[parts_.model.parameters[parameter].group];
+  UpdateStep step{next_settings(type_for(parameter)), counters.parameter_updates[parameter]};
+  step.settings.lr *= group.lr_scale;
+  step.settings.weight_decay = group.weight_decay.value_or(step.settings.weight_decay);
+  return step;
+}
+
+std::vector<UpdateTask> Optimizer::tasks_for(const std::vector<std::size_t>& parameters) const {
+  const ModelState& state = parts_.state;
+  std::vector<UpdateTask> tasks;
+  for (const std::size_t parameter : parameters) {
+    for (const std::size_t index : parts_.plan.pieces_of(parameter)) {
+      const Piece& piece = parts_.plan.pieces()[index];
+      if (!parts_.plan.holds_state(piece)) continue;
+      UpdateTask task{.sum = state.sums.at<float>(index),
+                      .master = state.masters.at<float>(index),
+                      .weights = state.weights_at(index),
+                      .type = parts_.model.parameters[parameter].type(),
+                      .count = piece.count};
+      for (std::size_t i = 0; i < state.moments.size(); ++i) {
+        task.moments[i] = state.moments[i].at<float>(index);
+      }
+      tasks.push_back(task);
+    }
   }
-  return task;
+  return tasks;
+}
+
+void Optimizer::step_by_trust_ratio(const std::vector<std::size_t>& parameters, Stream stream) {
+  std::vector<TensorNorms::Tensor> tensors;
+  for (const std::size_t parameter : parameters) {
+    tensors.push_back({&parts_.state.masters, parameter});
+    tensors.push_back({&parts_.state.sums, parameter});
+  }
+  const std::vector<double> norms = norms_->measure(tensors, stream);
+
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    UpdateStep step = step_for(parameters[i]);
+    const double scale = LambRule::step_scale(step, norms[2 * i], norms[2 * i + 1]);
+    step.settings.weight_decay = 0;  // It is part of the direction.
+    parts_.updates.update(SgdRule(step), static_cast<float>(scale), tasks_for({parameters[i]}),
+                          stream);
+  }
+}
+
+void Optimizer::step_orthogonally(const std::vector<std::size_t>& parameters, Stream stream) {
+  std::vector<TensorNorms::Tensor> tensors(parameters.size());
+  std::vector<Orthogonalizer::Matrix> matrices(parameters.size());
+  for (std::size_t i = 0; i < tensors.size(); ++i) tensors[i] = {&parts_.state.sums, parameters[i]};
+  const std::vector<double> norms = norms_->measure(tensors, stream);
+  for (std::size_t i = 0; i < matrices.size(); ++i) matrices[i] = {parameters[i], norms[i]};
+  orthogonalizer_->orthogonalize(std::move(matrices), stream);
+
+  for (const std::size_t parameter : parameters) {
+    parts_.updates.update(SgdRule(step_for(parameter)),
+                          static_cast<float>(orthogonalizer_->step_scale(parameter)),
+                          tasks_for({parameter}), stream);
+  }
 }
 
 }  // namespace zerort

@@ -4,8 +4,9 @@
 #include <optional>
 #include <vector>
 
-#include "memory/model_state.hpp"
-#include "optimizer/update_kernels.hpp"
+#include "optimizer/orthogonalizer.hpp"
+#include "optimizer/parts.hpp"
+#include "optimizer/tensor_norms.hpp"
 
 namespace zerort {
 
@@ -22,25 +23,38 @@ class Optimizer {
     std::optional<double> lr;
   };
 
-  Optimizer(const Settings& settings, const ModelSpec& model, const Plan& plan,
-            const ModelState& state, UpdateKernels& kernels);
+  /// What allocate() takes. Only Lamb and Muon need any.
+  static std::int64_t working_bytes(const Settings& settings, const ModelSpec& model,
+                                    const Plan& plan);
 
-  /// Of the next update, before any group's scale.
-  double learning_rate() const { return next_settings().lr; }
-  /// The gradient is the sum times `gradient_factor`. `left_out` is by parameter.
+  /// Collective.
+  explicit Optimizer(OptimizerParts parts);
+  Optimizer(const Optimizer&) = delete;
+  Optimizer& operator=(const Optimizer&) = delete;
+  /// Local.
+  void allocate(const Allocate& device_memory, const Allocate& host_memory);
+
+  /// Of the next update, before any group's scale. Under Muon it is that of the matrices.
+  double learning_rate() const { return next_settings(parts_.settings.optimizer.type).lr; }
+  /// Collective. The gradient is the sum times `gradient_factor`, and the sums are spent
+  /// afterwards. `left_out` is by parameter.
   void update(double gradient_factor, const std::vector<bool>& left_out, Stream stream);
 
   Counters counters;
 
  private:
-  OptimizerSettings next_settings() const;
-  UpdateTask task_for(std::size_t piece) const;
+  OptimizerType type_for(std::size_t parameter) const;
+  OptimizerSettings next_settings(OptimizerType type) const;
+  UpdateStep step_for(std::size_t parameter) const;
+  std::vector<UpdateTask> tasks_for(const std::vector<std::size_t>& parameters) const;
 
-  const Settings& settings_;
-  const ModelSpec& model_;
-  const Plan& plan_;
-  const ModelState& state_;
-  UpdateKernels& kernels_;
+  // Each finishes the update of parameters whose directions are in their sums.
+  void step_by_trust_ratio(const std::vector<std::size_t>& parameters, Stream stream);
+  void step_orthogonally(const std::vector<std::size_t>& parameters, Stream stream);
+
+  const OptimizerParts parts_;
+  std::optional<TensorNorms> norms_;
+  std::optional<Orthogonalizer> orthogonalizer_;
 };
 
 }  // namespace zerort

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
+#include "optimizer/matrix_kernels.hpp"
 #include "optimizer/rule.hpp"
 #include "zerort/view.hpp"
 
@@ -26,6 +28,8 @@ class UpdateKernels {
   /// One pass over each task, in which the gradient is `sum * gradient_factor`.
   virtual void update(const Rule& rule, float gradient_factor, std::vector<UpdateTask> tasks,
                       Stream stream) = 0;
+  /// Only Muon asks for them, since it may load a large library. Null where there are none.
+  virtual std::unique_ptr<MatrixKernels> open_matrices() { return nullptr; }
 };
 
 }  // namespace zerort

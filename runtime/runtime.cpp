@@ -30,7 +30,8 @@ Runtime::Runtime(const World& world, const Config& config, const Model& declared
       sums(*this, clock, buffers),
       pass(*this, clock, buffers, sums),
       gatherer(*this),
-      optimizer(settings, model, plan, state, *backend.updates),
+      optimizer({settings, model, plan, state, device(), kernels(), *backend.updates, *communicator,
+                 backend.connect, *everyone}),
       loss_scaler(settings.fp16, settings.dtype == DType::f16) {}
 
 Runtime::~Runtime() {
@@ -63,6 +64,7 @@ void Runtime::allocate_and_initialize() {
     state.sums = Store(layouts.sums, sharding.gradients ? device_memory("gradient sums")
                                                         : shared_memory("gradient sums"));
     norm.allocate(device_memory("gradient sums"), host_memory("gradient sums"));
+    optimizer.allocate(device_memory("optimizer buffers"), host_memory("optimizer buffers"));
     for (int i = 0; i < moments_of(settings.optimizer); ++i) {
       const Store& moment = state.moments.emplace_back(layouts.masters, device_memory("moments"));
       device().zero(moment.data(), moment.bytes(), reduce_stream);

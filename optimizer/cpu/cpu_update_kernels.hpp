@@ -1,6 +1,7 @@
 #pragma once
 
 #include "device/cpu/cpu_device.hpp"
+#include "optimizer/cpu/cpu_matrix_kernels.hpp"
 #include "optimizer/update_kernels.hpp"
 
 namespace zerort {
@@ -11,6 +12,9 @@ class CpuUpdateKernels final : public UpdateKernels {
 
   void update(const Rule& rule, float gradient_factor, std::vector<UpdateTask> tasks,
               Stream stream) override;
+  std::unique_ptr<MatrixKernels> open_matrices() override {
+    return std::make_unique<CpuMatrixKernels>(device_, threads_);
+  }
 
  private:
   CpuDevice& device_;

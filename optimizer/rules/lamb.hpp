@@ -1,10 +1,11 @@
 #pragma once
 
+#include <algorithm>
+
 #include "optimizer/rules/step.hpp"
 
 namespace zerort {
 
-/// Lamb's direction. How far a tensor moves along it is in optimizer/trust_ratio.cpp.
 struct LambRule {
   static constexpr int kMoments = 2;
   static bool serves(const OptimizerSettings& settings) {
@@ -27,6 +28,16 @@ struct LambRule {
     m = beta1 * m + rest1 * gradient;
     v = beta2 * v + rest2 * gradient * gradient;
     return m / (sqrt(v) + eps) + decay * weight;
+  }
+
+  /// The multiple of the rate by which a tensor moves along its direction.
+  static double step_scale(const UpdateStep& step, double weight_norm, double direction_norm) {
+    const OptimizerSettings& lamb = step.settings;
+    const double trust =
+        weight_norm > 0 && direction_norm > 0
+            ? std::clamp(weight_norm / direction_norm, lamb.min_coeff, lamb.max_coeff)
+            : 1;
+    return trust * std::sqrt(step.correction(lamb.beta2)) / step.correction(lamb.beta1);
   }
 
   float decay, eps;

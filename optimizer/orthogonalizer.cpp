@@ -1,0 +1,192 @@
+#include "optimizer/orthogonalizer.hpp"
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+#include <string>
+#include <utility>
+
+#include "base/fail.hpp"
+
+namespace zerort {
+namespace {
+
+constexpr int kIterations = 5;
+// Each iteration takes a singular value s to kLinear s + kCubic s^3 + kQuintic s^5.
+constexpr float kLinear = 3.4445F;
+constexpr float kCubic = -4.775F;
+constexpr float kQuintic = 2.0315F;
+
+bool names_an_embedding(std::string name) {
+  for (char& letter : name) {
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  }
+  return name.find("embed") != std::string::npos || name.find("lm_head") != std::string::npos;
+}
+
+/// A matrix X, or this tensor rank's slice of one, as the iteration sees it.
+struct MatrixShape {
+  explicit MatrixShape(const ParameterSpec& spec)
+      : rows(spec.shape.extents()[0]),
+        columns(spec.shape.extents()[1]),
+        sliced(spec.options.placement == Placement::tensor_sharded),
+        // Either Gram matrix gives the same result. The smaller is cheaper, but only the one of the
+        // side that is not cut is the sum of the slices' own.
+        by_columns(sliced ? spec.options.split_dimension == 0 : rows > columns),
+        side(by_columns ? columns : rows),
+        length(by_columns ? rows : columns) {}
+
+  double cost() const {
+    return static_cast<double>(side * side) * static_cast<double>(3 * length + side);
+  }
+  /// In floats, with each of the four buffers aligned.
+  std::int64_t matrix_room() const { return round_up(rows * columns, kBlock); }
+  std::int64_t gram_room() const { return round_up(side * side, kBlock); }
+
+  std::int64_t rows;
+  std::int64_t columns;
+  bool sliced;
+  /// Whether the Gram matrix is X'X, and not XX'.
+  bool by_columns;
+  std::int64_t side;
+  std::int64_t length;
+};
+
+}  // namespace
+
+bool muon_takes(const ParameterSpec& parameter) {
+  return parameter.trainable() && parameter.shape.extents().size() == 2 &&
+         parameter.elements() > 0 && !names_an_embedding(parameter.name) &&
+         std::ranges::none_of(parameter.tied_names, names_an_embedding);
+}
+
+std::int64_t Orthogonalizer::bytes(const ModelSpec& model) {
+  std::int64_t most = 0;
+  for (const ParameterSpec& parameter : model.parameters) {
+    if (!muon_takes(parameter)) continue;
+    const MatrixShape shape(parameter);
+    most = std::max(most, 2 * (shape.matrix_room() + shape.gram_room()));
+  }
+  return bytes_of(DType::f32, most);
+}
+
+Orthogonalizer::Orthogonalizer(const OptimizerParts& parts) : parts_(parts) {
+  const int tensor_ranks = parts.settings.tensor_parallel_size;
+  const auto sliced = [](const ParameterSpec& parameter) {
+    return muon_takes(parameter) && MatrixShape(parameter).sliced;
+  };
+  if (tensor_ranks > 1 && std::ranges::any_of(parts.model.parameters, sliced)) {
+    tensor_group_ = parts.connect(parts.everyone.split(parts.everyone.rank() / tensor_ranks, 0));
+  }
+}
+
+void Orthogonalizer::allocate(const Allocate& device_memory) {
+  matrices_ = parts_.updates.open_matrices();
+  if (!matrices_) fail("optimizer.type is Muon, but this device cannot multiply matrices");
+  workspace_ = device_memory(bytes(parts_.model));
+  values_ = reinterpret_cast<float*>(workspace_.data());
+}
+
+void Orthogonalizer::orthogonalize(std::vector<Matrix> matrices, Stream stream) {
+  const auto spec_of = [&](const Matrix& matrix) -> const ParameterSpec& {
+    return parts_.model.parameters[matrix.parameter];
+  };
+  std::ranges::stable_sort(matrices, std::greater(), [&](const Matrix& matrix) {
+    return std::pair(!spec_of(matrix).local(), MatrixShape(spec_of(matrix)).cost());
+  });
+  const auto local =
+      std::ranges::find_if(matrices, [&](const Matrix& matrix) { return spec_of(matrix).local(); });
+
+  for (auto next = matrices.begin(); next != local;) {
+    const auto end = next + std::min<std::ptrdiff_t>(parts_.plan.ranks(), local - next);
+    run_round({next, end}, stream);
+    next = end;
+  }
+  // The engine can cancel only its own communicator, so nothing is left waiting on this one.
+  if (tensor_group_) parts_.device.synchronize(stream);
+  std::for_each(local, matrices.end(), [&](const Matrix& matrix) { run_alone(matrix, stream); });
+}
+
+double Orthogonalizer::step_scale(std::size_t parameter) const {
+  const MatrixShape shape(parts_.model.parameters[parameter]);
+  double tallness = static_cast<double>(shape.rows) / static_cast<double>(shape.columns);
+  if (shape.sliced) {
+    const double slices = parts_.settings.tensor_parallel_size;
+    tallness *= shape.by_columns ? slices : 1 / slices;
+  }
+  return std::sqrt(std::max(1.0, tallness));
+}
+
+void Orthogonalizer::run_round(std::span<const Matrix> round, Stream stream) {
+  const Plan& plan = parts_.plan;
+  const auto list_pieces = [&](const auto& describe) {
+    std::vector<GatherPiece> pieces;
+    for (int worker = 0; worker < std::ssize(round); ++worker) {
+      for (const std::size_t index : plan.pieces_of(round[worker].parameter)) {
+        pieces.push_back(describe(worker, plan.pieces()[index], parts_.state.sums.at(index)));
+      }
+    }
+    return pieces;
+  };
+  const std::string& name = parts_.model.parameters[round.front().parameter].name;
+
+  const auto to_worker = [&](int worker, const Piece& piece, const void* sum) {
+    void* destination = worker == plan.rank() ? values_ + piece.offset : nullptr;
+    return GatherPiece{piece.owner, DType::f32, piece.count, destination, sum, DType::f32};
+  };
+  parts_.communicator.all_gather(fmt::format("Muon's gather of matrices (from '{}')", name),
+                                 list_pieces(to_worker), stream);
+
+  const bool working = plan.rank() < std::ssize(round);
+  const float* result = working ? iterate(round[plan.rank()], stream) : nullptr;
+
+  const auto to_holders = [&](int worker, const Piece& piece, void* sum) {
+    const void* source = worker == plan.rank() ? result + piece.offset : nullptr;
+    void* destination = plan.holds_state(piece) ? sum : nullptr;
+    return GatherPiece{worker, DType::f32, piece.count, destination, source, DType::f32};
+  };
+  parts_.communicator.all_gather(fmt::format("Muon's return of matrices (from '{}')", name),
+                                 list_pieces(to_holders), stream);
+}
+
+void Orthogonalizer::run_alone(const Matrix& matrix, Stream stream) {
+  void* sum = parts_.state.sums.at(parts_.plan.pieces_of(matrix.parameter).first);
+  const std::int64_t size =
+      bytes_of(DType::f32, parts_.model.parameters[matrix.parameter].elements());
+  parts_.device.copy(values_, sum, size, stream);
+  parts_.device.copy(sum, iterate(matrix, stream), size, stream);
+}
+
+const float* Orthogonalizer::iterate(const Matrix& matrix, Stream stream) {
+  using enum Product::Transposed;
+  const ParameterSpec& spec = parts_.model.parameters[matrix.parameter];
+  const MatrixShape shape(spec);
+  const std::int64_t side = shape.side;
+  float* x = values_;
+  float* next = x + shape.matrix_room();
+  float* gram = next + shape.matrix_room();
+  float* polynomial = gram + shape.gram_room();
+
+  const auto to_unit_norm = static_cast<float>(1 / (matrix.norm + 1e-7));
+  parts_.kernels.convert({{x, DType::f32, x, DType::f32, spec.elements(), to_unit_norm}}, stream);
+  for (int iteration = 0; iteration < kIterations; ++iteration) {
+    matrices_->multiply(
+        {x, x, shape.by_columns ? left : right, gram, side, side, shape.length, 1, 0, true},
+        stream);
+    if (shape.sliced && tensor_group_) {
+      tensor_group_->all_reduce(fmt::format("the Gram matrix of '{}'", spec.name), gram, DType::f32,
+                                side * side, stream);
+    }
+    parts_.device.copy(polynomial, gram, bytes_of(DType::f32, side * side), stream);
+    matrices_->multiply({gram, gram, neither, polynomial, side, side, side, kQuintic, kCubic, true},
+                        stream);
+    parts_.device.copy(next, x, bytes_of(DType::f32, spec.elements()), stream);
+    matrices_->multiply({shape.by_columns ? x : polynomial, shape.by_columns ? polynomial : x,
+                         neither, next, shape.rows, shape.columns, side, 1, kLinear},
+                        stream);
+    std::swap(x, next);
+  }
+  return x;
+}
+
+}  // namespace zerort

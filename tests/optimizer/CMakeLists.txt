@@ -1,0 +1,1 @@
+zerort_add_tests(optimizer LIBRARIES zerort_internal)
