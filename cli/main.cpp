@@ -12,6 +12,7 @@
 #include "cli/checkpoint.hpp"
 #include "cli/commands.hpp"
 #include "cli/launch.hpp"
+#include "cli/plan.hpp"
 
 namespace zerort::cli {
 namespace {
@@ -65,6 +66,25 @@ void add_check(CLI::App& app) {
   command.callback([arguments] { check(*arguments); });
 }
 
+void add_plan(CLI::App& app) {
+  const auto arguments = std::make_shared<PlanArguments>();
+  CLI::App& command = *app.add_subcommand("plan", "Show a rank's memory and traffic at each stage");
+  add_config_options(command, arguments->config);
+  command.add_option("--parameters", arguments->parameters, "The model's size: 7.5B, or 7.5e9")
+      ->type_name("COUNT")
+      ->required();
+  command.add_option("--ranks", arguments->ranks, "The number of ranks")
+      ->required()
+      ->check(CLI::Range(1, 1 << 20));
+  command.add_option("--ranks-per-host", arguments->ranks_per_host, "The most ranks on one host")
+      ->capture_default_str()
+      ->check(CLI::Range(1, 1 << 20));
+  command.add_option("--memory", arguments->memory, "Say whether a rank fits in this: 80GiB")
+      ->type_name("SIZE");
+  command.add_flag("--json", arguments->json, "Print the figures in bytes, as JSON");
+  command.callback([arguments] { print_plan(*arguments); });
+}
+
 void add_checkpoint(CLI::App& app) {
   const auto arguments = std::make_shared<CheckpointArguments>();
   CLI::App& group = *app.add_subcommand("checkpoint", "Describe, verify or export a checkpoint");
@@ -99,6 +119,7 @@ int run(int argc, char** argv) {
   int status = 0;
   add_launch(app, program, status);
   add_check(app);
+  add_plan(app);
   add_checkpoint(app);
   add_reference(app);
   try {

@@ -6,12 +6,6 @@
 #include "base/fail.hpp"
 
 namespace zerort {
-namespace {
-
-/// With overlap: one batch being added, and one queued so that the link never idles.
-constexpr std::size_t kBatchesInFlight = 2;
-
-}  // namespace
 
 BackwardPass::BackwardPass(Context& context, const BatchClock& clock, GradientBuffers& buffers,
                            GradientSums& sums)

@@ -10,6 +10,9 @@
 
 namespace zerort {
 
+/// With overlap: one batch being added, and one queued so that the link never idles.
+inline constexpr std::size_t kBatchesInFlight = 2;
+
 /// Says which bucket of a backward pass to reduce next, so that all ranks choose the same sequence
 /// whatever order their hooks come in.
 ///

@@ -1,0 +1,182 @@
+#include "cli/plan.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <cmath>
+#include <span>
+
+#include "base/config/json_text.hpp"
+#include "base/config/resolution.hpp"
+#include "base/fail.hpp"
+#include "base/log.hpp"
+#include "cli/stand_in.hpp"
+#include "runtime/estimate.hpp"
+
+namespace zerort::cli {
+namespace {
+
+struct Suffix {
+  std::string_view letters;
+  double factor;
+};
+
+constexpr Suffix kCountSuffixes[] = {{"", 1},    {"k", 1e3}, {"m", 1e6},
+                                     {"b", 1e9}, {"g", 1e9}, {"t", 1e12}};
+constexpr Suffix kSizeSuffixes[] = {{"mb", 1e6},     {"gb", 1e9},     {"tb", 1e12},
+                                    {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
+
+/// A positive number, and then one of the suffixes in either case.
+std::optional<std::int64_t> read_quantity(std::string_view text, std::span<const Suffix> suffixes) {
+  double number = 0;
+  const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  std::string letters(rest, text.data() + text.size());
+  std::erase(letters, ' ');
+  for (char& each : letters) {
+    each = static_cast<char>(std::tolower(static_cast<unsigned char>(each)));
+  }
+  const auto suffix = std::ranges::find(suffixes, letters, &Suffix::letters);
+  if (error != std::errc() || suffix == suffixes.end()) return std::nullopt;
+  number *= suffix->factor;
+  return number >= 1 && number < 1e18 ? std::optional(std::llround(number)) : std::nullopt;
+}
+
+std::int64_t read_parameters(const std::string& text) {
+  const std::int64_t count = read_quantity(text, kCountSuffixes).value_or(0);
+  if (count < StandIn::kFewestParameters || count > StandIn::kMostParameters) {
+    fail("--parameters is '{}'; it must be a count from 1M to 10T, such as 7.5B or 7.5e9", text);
+  }
+  return count;
+}
+
+std::optional<std::int64_t> read_memory(const std::string& text) {
+  if (text.empty()) return std::nullopt;
+  const std::optional<std::int64_t> bytes = read_quantity(text, kSizeSuffixes);
+  if (!bytes)
+    fail("--memory is '{}'; it must be a size with its unit, such as 80GiB or 40GB", text);
+  return bytes;
+}
+
+/// Every stage's estimate, side by side.
+struct Comparison {
+  std::array<Estimate, 4> stages;
+  int chosen;
+  std::optional<std::int64_t> memory;
+
+  template <class Cell>
+  void print_row(std::string_view label, const Cell& cell) const {
+    fmt::print("{:30}", label);
+    for (const Estimate& stage : stages) fmt::print("{:>12}", cell(stage));
+    fmt::print("\n");
+  }
+
+  template <class Bytes>
+  void print_bytes(std::string_view label, const Bytes& bytes) const {
+    print_row(fmt::format("  {}", label), [&](const Estimate& stage) {
+      return bytes(stage) == 0 ? "-" : format_bytes(bytes(stage));
+    });
+  }
+
+  void print_labels(bool offloaded) const {
+    for (std::size_t i = 0; i < stages[0].memory.size(); ++i) {
+      const auto bytes = [&](const Estimate& stage) {
+        return stage.memory[i].offloaded == offloaded ? stage.memory[i].bytes : 0;
+      };
+      if (std::ranges::any_of(stages, bytes)) print_bytes(stages[0].memory[i].label, bytes);
+    }
+  }
+
+  void print_table(DeviceKind device) const {
+    print_row("", [&](const Estimate& stage) {
+      const auto number = &stage - stages.data();
+      return fmt::format("{}stage {}", number == chosen ? "*" : "", number);
+    });
+    fmt::print("{} of a rank\n", device == DeviceKind::cpu ? "Memory" : "GPU memory");
+    print_labels(false);
+    print_bytes("peak", [](const Estimate& stage) { return stage.peak_bytes; });
+    if (memory) {
+      print_row(fmt::format("  fits in {}", format_bytes(*memory)),
+                [&](const Estimate& stage) { return stage.peak_bytes <= *memory ? "yes" : "no"; });
+      print_bytes("left for the model's own use", [&](const Estimate& stage) {
+        return std::max<std::int64_t>(*memory - stage.peak_bytes, 0);
+      });
+    }
+    if (device != DeviceKind::cpu) {
+      fmt::print("Host memory of a rank\n");
+      print_labels(true);
+      print_bytes("initial values, at start-up",
+                  [](const Estimate& stage) { return stage.start_up_buffer; });
+    }
+    fmt::print("Sent by a rank in a step\n");
+    print_bytes("within its host",
+                [](const Estimate& stage) { return stage.traffic.within_hosts; });
+    print_bytes("to other hosts",
+                [](const Estimate& stage) { return stage.traffic.between_hosts; });
+    fmt::print("\n* is the config's stage. Activations are the model's own, and are left out.\n");
+  }
+
+  void print_json() const {
+    std::vector<cfg::JsonLeaf> leaves{{"stage", std::to_string(chosen)}};
+    for (std::size_t number = 0; number < stages.size(); ++number) {
+      const Estimate& stage = stages[number];
+      const auto add = [&](std::string_view key, const auto& value) {
+        leaves.push_back({fmt::format("stages.{}.{}", number, key), fmt::format("{}", value)});
+      };
+      for (const MemoryEstimate& use : stage.memory) {
+        add((use.offloaded ? "offloaded." : "memory.") + use.label, use.bytes);
+      }
+      add("peak", stage.peak_bytes);
+      if (memory) add("fits", stage.peak_bytes <= *memory);
+      add("sent.within_hosts", stage.traffic.within_hosts);
+      add("sent.between_hosts", stage.traffic.between_hosts);
+    }
+    fmt::print("{}", cfg::json_document(leaves));
+  }
+};
+
+/// Some keys count only at some stages. One that another stage refuses is left out there.
+Settings settings_at_stage(const Config& config, int stage) {
+  try {
+    return resolve(Config(config).set("zero_optimization.stage", std::to_string(stage))).settings;
+  } catch (const InputError&) {
+    Settings settings = resolve(config).settings;
+    settings.zero.stage = stage;
+    return settings;
+  }
+}
+
+void print_job(const Settings& settings, Cluster cluster, const StandIn& shape) {
+  const int tensor_ranks = settings.tensor_parallel_size;
+  fmt::print("Model: {} layers of width {} and feed-forward width {}, in {}\n", shape.layers,
+             shape.width, shape.feed_forward, name_of(settings.dtype));
+  fmt::print("Job:   {}{} {} rank(s) on {} host(s), {} micro-batch(es) a step\n\n",
+             cluster.ranks / tensor_ranks,
+             tensor_ranks > 1 ? fmt::format(" data x {} tensor", tensor_ranks) : "",
+             name_of(settings.device), divide_up(cluster.ranks, cluster.ranks_per_host),
+             resolve_batch(settings, cluster.ranks).micro_batches);
+}
+
+}  // namespace
+
+void print_plan(const PlanArguments& arguments) {
+  const StandIn shape(read_parameters(arguments.parameters));
+  const Config config = arguments.config.load();
+  const Settings settings = resolve(config).settings;
+  const Cluster cluster{arguments.ranks, arguments.ranks_per_host};
+  const ModelSpec model =
+      ModelSpec::snapshot(shape.declare(settings.tensor_parallel_size), settings.dtype);
+
+  Comparison comparison{{}, settings.zero.stage, read_memory(arguments.memory)};
+  for (int stage = 0; stage < std::ssize(comparison.stages); ++stage) {
+    comparison.stages[stage] = estimate(settings_at_stage(config, stage), model, cluster);
+  }
+  for (const std::string& warning : settings.warnings) fmt::print(stderr, "warning: {}\n", warning);
+  if (arguments.json) return comparison.print_json();
+  print_job(settings, cluster, shape);
+  comparison.print_table(settings.device);
+}
+
+}  // namespace zerort::cli

@@ -1,0 +1,1 @@
+zerort_add_tests(memory LIBRARIES zerort_internal PROGRAMS zerort_cli)

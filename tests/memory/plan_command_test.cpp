@@ -1,0 +1,83 @@
+#include "tests/support/check.hpp"
+#include "tests/support/child.hpp"
+
+namespace zerort::test {
+namespace {
+
+Finished run_plan(const Words& options) {
+  const Scratch scratch;
+  set_contents(scratch / "ds.json",
+               R"({"bf16": {"enabled": true}, "zero_optimization": {"stage": 2},
+                                        "zerort": {"device": "cuda"}})");
+  Words words{ZERORT_BIN_DIR "/zerort", "plan", scratch / "ds.json"};
+  words.insert(words.end(), options.begin(), options.end());
+  return run_to_end(std::move(words));
+}
+
+/// The numbers under `key` in the JSON, one for each stage.
+std::vector<double> figures(const Finished& run, const std::string& key) {
+  std::vector<double> found;
+  const std::string quoted = '"' + key + "\":";
+  for (auto at = run.out.find(quoted); at != std::string::npos; at = run.out.find(quoted, at + 1)) {
+    found.push_back(std::stod(run.out.substr(at + quoted.size())));
+  }
+  REQUIRE(found.size() == 4);
+  return found;
+}
+
+}  // namespace
+
+TEST_CASE("plan's state is 18, 6 + 12/N, 2 + 16/N and 16/N bytes a parameter") {
+  const Finished run = run_plan({"--parameters", "7.5B", "--ranks", "64", "--json"});
+  const double formulas[] = {18, 6 + 12.0 / 64, 2 + 16.0 / 64, 16.0 / 64};
+  for (int stage = 0; stage < 4; ++stage) {
+    double state = 0;
+    for (const char* label : {"weights", "masters", "moments", "gradient sums"}) {
+      state += figures(run, label)[stage];
+    }
+    CHECK(state == Approx(7.5e9 * formulas[stage]).epsilon(0.005));
+    CHECK(figures(run, "peak")[stage] > state);
+  }
+}
+
+// As in the ZeRO paper: a reduce-scatter or an all-gather each send (N - 1) / N of the model.
+TEST_CASE("plan's traffic follows the stage's collectives") {
+  const Finished run = run_plan({"--parameters", "7.5e9", "--ranks", "16", "--ranks-per-host", "1",
+                                 "--set", "gradient_accumulation_steps=3", "--json"});
+  const double bytes[] = {4 + 4, 4 + 2, 3 * 2 + 2, 3 * (2 + 2 + 2)};
+  for (int stage = 0; stage < 4; ++stage) {
+    CHECK(figures(run, "between_hosts")[stage] ==
+          Approx(7.5e9 * bytes[stage] * 15 / 16).epsilon(0.02));
+    CHECK(figures(run, "within_hosts")[stage] == 0);
+  }
+}
+
+TEST_CASE("plan counts a host's one copy of the weights on the CPU") {
+  const Finished run = run_plan({"--parameters", "124439808", "--ranks", "8", "--ranks-per-host",
+                                 "4", "--set", "zerort.device=cpu", "--json"});
+  CHECK(figures(run, "weights")[0] == 2 * 124439808.0);
+  CHECK(figures(run, "weights")[2] == 2 * 124439808.0 / 4);
+}
+
+TEST_CASE("plan marks the config's stage, and says which stages fit") {
+  const Finished run = run_plan({"--parameters", "1.5b", "--ranks", "2048", "--memory", "8 GiB"});
+  CHECK(run.code == 0);
+  CHECK_HAS(run.out, "stage 1    *stage 2     stage 3");
+  CHECK_HAS(run.out, "no          no         yes         yes");
+}
+
+TEST_CASE("plan refuses what is not a count or a size, and names it") {
+  for (const char* count : {"seven", "7.5X", "-1B", "0", "12", "nan", "inf", "1e99", ""}) {
+    const Finished run = run_plan({"--parameters", count, "--ranks", "2"});
+    CHECK(run.code == 2);
+    CHECK_HAS(run.err, "--parameters");
+  }
+  CHECK_HAS(run_plan({"--parameters", "1B", "--ranks", "2", "--memory", "80"}).err, "--memory");
+  CHECK(run_plan({"--parameters", "1B", "--ranks", "0"}).code == 2);
+  CHECK_HAS(run_plan({"--parameters", "1T", "--ranks", "8", "--set",
+                      "zero_optimization.reduce_bucket_size=1"})
+                .err,
+            "reduce_bucket_size");
+}
+
+}  // namespace zerort::test
