@@ -6,14 +6,14 @@
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
-#include <memory>
 #include <thread>
 #include <vector>
 
 namespace bench {
 namespace {
 
-/// On huge pages, as the engine's own state is.
+constexpr std::size_t kStreamedFloats = 64 << 20;
+
 std::shared_ptr<float[]> touched_floats(std::size_t count) {
   void* data = std::aligned_alloc(2 << 20, count * sizeof(float));
   if (data == nullptr) throw std::bad_alloc();
@@ -35,23 +35,21 @@ void copy_array(float* a, const float* b, std::size_t count) {
 
 }  // namespace
 
-double streaming_bandwidth(const zerort::World& world) {
-  constexpr std::size_t kCount = 64 << 20;
-  const auto a = touched_floats(kCount);
-  const auto b = touched_floats(kCount);
-  const std::size_t share = kCount / world.threads();
+StreamingArrays::StreamingArrays()
+    : a_(touched_floats(kStreamedFloats)), b_(touched_floats(kStreamedFloats)) {}
+
+double StreamingArrays::bandwidth(const zerort::World& world) const {
+  const std::size_t share = kStreamedFloats / world.threads();
   double best = 0;
-  for (int repeat = 0; repeat < 5; ++repeat) {
-    for (const auto& [loop, streams] : {std::pair(&add_arrays, 3), std::pair(&copy_array, 2)}) {
-      const double seconds = seconds_for(world, [&, each = loop] {
-        std::vector<std::jthread> helpers;
-        for (int thread = 1; thread < world.threads(); ++thread) {
-          helpers.emplace_back(each, a.get() + thread * share, b.get() + thread * share, share);
-        }
-        each(a.get(), b.get(), share);
-      });
-      best = std::max(best, streams * static_cast<double>(kCount * sizeof(float)) / seconds);
-    }
+  for (const auto& [loop, streams] : {std::pair(&add_arrays, 3), std::pair(&copy_array, 2)}) {
+    const double seconds = seconds_for(world, [&, each = loop] {
+      std::vector<std::jthread> helpers;
+      for (int thread = 1; thread < world.threads(); ++thread) {
+        helpers.emplace_back(each, a_.get() + thread * share, b_.get() + thread * share, share);
+      }
+      each(a_.get(), b_.get(), share);
+    });
+    best = std::max(best, streams * static_cast<double>(kStreamedFloats * sizeof(float)) / seconds);
   }
   return best;
 }

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <memory>
 #include <zerort/zerort.hpp>
 
 namespace bench {
@@ -17,9 +18,19 @@ double seconds_for(const zerort::World& world, const Work& work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-/// Collective. Bytes read and written a second by each rank, while all ranks stream at once with
-/// all their threads: the better of a copy and of `a += b`, on arrays far larger than any cache.
-double streaming_bandwidth(const zerort::World& world);
+/// Two arrays far larger than any cache, on huge pages as the engine's own state is.
+class StreamingArrays {
+ public:
+  StreamingArrays();
+
+  /// Collective. Bytes read and written a second by each rank, while all ranks stream at once with
+  /// all their threads: the better of a copy and of `a += b`.
+  double bandwidth(const zerort::World& world) const;
+
+ private:
+  std::shared_ptr<float[]> a_;
+  std::shared_ptr<float[]> b_;
+};
 
 /// This process's proportional set size, in which shared pages count by their share.
 std::int64_t proportional_set_size();

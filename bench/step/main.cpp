@@ -74,15 +74,19 @@ double bytes_to_move(int stage, double ranks, double rounds, double weight_bytes
   const double sums = (2 * rounds - 1) * 4 * (stage >= 2 ? 1 / ranks : 1);
   const double late_reduction = stage < 2 && ranks > 1 ? 4 + 4 * state_share : 0;
   const double update = (16 + 12) * state_share;
-  // Ranks on a host share one copy of the weights. Stage 3 gathers them twice a round instead.
+  // Ranks on a host share one copy of the weights, which stage 3 makes twice a round.
   const double weights =
-      stage == 3 ? 2 * rounds * (4 / ranks + weight_bytes) : weight_bytes * state_share;
+      stage == 3 ? 2 * rounds * (4 + weight_bytes) / ranks : weight_bytes * state_share;
   return gradients + sums + late_reduction + update + weights;
+}
+
+double sort_for_median(std::vector<double>& values) {
+  std::sort(values.begin(), values.end());
+  return values[values.size() / 2];
 }
 
 void run(const Options& options, zerort::World& world, const zerort::Config& config) {
   constexpr double kMebibyte = 1 << 20;
-  const double bandwidth = streaming_bandwidth(world);
   const Table table(config.dtype());
   const Network network(options, table);
   zerort::Engine engine(world, config, network.model);
@@ -90,10 +94,16 @@ void run(const Options& options, zerort::World& world, const zerort::Config& con
 
   std::vector<zerort::StepResult> results;
   std::vector<double> times;
+  // After every step, because a shared machine's bandwidth drifts from one second to the next.
+  std::vector<double> bandwidths;
+  std::optional<StreamingArrays> arrays(std::in_place);
   for (int step = 0; step < options.steps; ++step) {
     times.push_back(seconds_for(
         world, [&] { results.push_back(run_step(engine, network, table, counts_tokens)); }));
+    bandwidths.push_back(arrays->bandwidth(world));
   }
+  arrays.reset();
+  world.barrier();
   // Nothing is freed in training, so this is its peak.
   const auto resident = static_cast<double>(proportional_set_size());
   const std::optional<double> error =
@@ -106,8 +116,8 @@ void run(const Options& options, zerort::World& world, const zerort::Config& con
 
   // The first step also touches each page for the first time.
   if (times.size() > 1) times.erase(times.begin());
-  std::sort(times.begin(), times.end());
-  const double median = times[times.size() / 2];
+  const double median = sort_for_median(times);
+  const double bandwidth = sort_for_median(bandwidths);
   const double ranks = engine.data_group().size();
   const double rounds = static_cast<double>(engine.micro_batches_per_step()) / ranks;
   const double bytes =
