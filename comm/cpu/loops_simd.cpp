@@ -40,7 +40,7 @@ double block_squares(const float* block) {
 /// Adds `Width` vectors or scalars at element `at`, and leaves the result at `out`.
 template <class Access, int Width, class Term, class Out>
 void add_at(Sources sources, const Out* start, std::int64_t at, Out* out) {
-  constexpr std::int64_t kStep = std::is_same_v<Access, Vectors> ? kLanes : 1;
+  constexpr std::int64_t kStep = std::is_same_v<Access, Scalars> ? 1 : kLanes;
   typename Access::Value totals[Width] = {};
   if (start != nullptr) {
 #pragma GCC unroll 4
@@ -73,7 +73,17 @@ HWY_FLATTEN void add_floats(Sources sources, const Sum& sum, std::int64_t begin,
   const Out* start = sum.replace ? nullptr : values;
   const bool changes = values != nullptr && (sum.replace || !sources.empty());
   if (sum.squares == nullptr) {
-    if (changes) add_range<Term>(sources, start, begin, end - begin, values + begin);
+    if (!changes) return;
+    // A step's first gradients: their sum is not read until a whole backward pass later.
+    if constexpr (!std::is_same_v<Term, Out>) {
+      if (sum.replace && StreamedVectors::suits(values + begin, end - begin)) {
+        for (; begin + 4 * kLanes <= end; begin += 4 * kLanes) {
+          add_at<StreamedVectors, 4, Term>(sources, start, begin, values + begin);
+        }
+        hwy::FlushStream();
+      }
+    }
+    add_range<Term>(sources, start, begin, end - begin, values + begin);
     return;
   }
   if constexpr (std::is_same_v<Out, float>) {

@@ -7,6 +7,7 @@
 #define ZERORT_LANES_INL
 #endif
 
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include <cstdint>
@@ -119,6 +120,26 @@ struct Vectors {
   template <class T>
   static void put(const Lanes& values, T* to) {
     store(values, to);
+  }
+};
+
+/// Stores past the cache, which saves reading what is about to be overwritten. That pays for output
+/// that would have left the cache before its next use. End with hwy::FlushStream().
+struct StreamedVectors : Vectors {
+  static bool suits(const void* to, std::int64_t count) {
+    return count >= 1 << 15 && reinterpret_cast<std::uintptr_t>(to) % sizeof(Lanes) == 0;
+  }
+  template <class T>
+  static void put(const Lanes& values, T* to) {
+    // Narrower vectors have no such instruction.
+    if constexpr (kLanes * sizeof(T) < 16) {
+      store(values, to);
+    } else {
+      const hn::CappedTag<std::uint32_t, kLanes * sizeof(T) / 4> tag;
+      alignas(Lanes) std::uint32_t words[kLanes];
+      store(values, reinterpret_cast<T*>(words));
+      hn::Stream(hn::Load(tag, words), tag, reinterpret_cast<std::uint32_t*>(to));
+    }
   }
 };
 

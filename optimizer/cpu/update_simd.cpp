@@ -13,7 +13,7 @@ HWY_BEFORE_NAMESPACE();
 namespace zerort::HWY_NAMESPACE {
 namespace {
 
-template <class Access, class OneRule>
+template <class Access, class WeightAccess = Access, class OneRule>
 void update_at(const OneRule& rule, float factor, const UpdateTask& task, std::int64_t at) {
   using Value = typename Access::Value;
   Value weight = Access::get(task.master + at);
@@ -34,11 +34,11 @@ void update_at(const OneRule& rule, float factor, const UpdateTask& task, std::i
   Access::put(weight, task.master + at);
   if (task.weights == nullptr) return;
   if (task.type == DType::bf16) {
-    Access::put(weight, static_cast<BFloat16*>(task.weights) + at);
+    WeightAccess::put(weight, static_cast<BFloat16*>(task.weights) + at);
   } else if (task.type == DType::f16) {
-    Access::put(weight, static_cast<Float16*>(task.weights) + at);
+    WeightAccess::put(weight, static_cast<Float16*>(task.weights) + at);
   } else {
-    Access::put(weight, static_cast<float*>(task.weights) + at);
+    WeightAccess::put(weight, static_cast<float*>(task.weights) + at);
   }
 }
 
@@ -47,6 +47,11 @@ template <class OneRule>
 HWY_FLATTEN void update_with(const OneRule rule, float factor, const UpdateTask task,
                              std::int64_t begin, std::int64_t end) {
   std::int64_t at = begin;
+  if (StreamedVectors::suits(task.weights, end - begin)) {
+    for (; at + kLanes <= end; at += kLanes)
+      update_at<Vectors, StreamedVectors>(rule, factor, task, at);
+    hwy::FlushStream();
+  }
   for (; at + kLanes <= end; at += kLanes) update_at<Vectors>(rule, factor, task, at);
   for (; at < end; ++at) update_at<Scalars>(rule, factor, task, at);
 }
