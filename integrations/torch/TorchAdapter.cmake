@@ -1,0 +1,16 @@
+# zerort_add_torch_adapter(<folder>) makes zerort::torch from the sources in <folder>/src, for the
+# LibTorch that find_package(Torch) has found. LibTorch has no stable ABI, so an installed zerort
+# carries these sources too, and the project that uses them compiles them.
+function(zerort_add_torch_adapter folder)
+  file(GLOB sources ${folder}/src/*.cpp)
+  add_library(zerort_torch STATIC ${sources})
+  add_library(zerort::torch ALIAS zerort_torch)
+  # One translation unit, since LibTorch's headers take far longer to compile than the adapter.
+  set_target_properties(zerort_torch PROPERTIES
+    POSITION_INDEPENDENT_CODE ON UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_link_libraries(zerort_torch PUBLIC zerort::zerort ${TORCH_LIBRARIES})
+  # conda-forge's LibTorch needs the libstdc++ beside it, which may be newer than the compiler's.
+  if(EXISTS ${TORCH_INSTALL_PREFIX}/lib/libstdc++.so)
+    target_link_directories(zerort_torch INTERFACE ${TORCH_INSTALL_PREFIX}/lib)
+  endif()
+endfunction()

@@ -1,0 +1,174 @@
+#include "declaration.hpp"
+
+#include <torch/nn/module.h>
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "graph.hpp"
+#include "tensors.hpp"
+
+namespace zerort {
+namespace {
+
+bool mixes_types(const std::vector<at::Tensor>& tensors) {
+  return std::any_of(tensors.begin(), tensors.end(), [&](const at::Tensor& tensor) {
+    return tensor.scalar_type() != tensors.front().scalar_type();
+  });
+}
+
+void check_parameter(const std::string& name, const at::Tensor& tensor) {
+  const auto expect = [&](bool holds, const std::string& fault) {
+    if (!holds) throw InputError("parameter '" + name + "' " + fault);
+  };
+  expect(tensor.is_floating_point(),
+         c10::str("has the type ", tensor.scalar_type(), "; it must be a floating-point one"));
+  expect(tensor.layout() == c10::kStrided, "is sparse; it must be dense");
+  expect(tensor.is_cpu() || tensor.is_cuda(),
+         c10::str("is on ", tensor.device(), "; it must be on cpu or cuda"));
+  expect(tensor.is_leaf(), "is computed from other tensors; it must be a leaf");
+  expect(!gradients_are_taken(tensor),
+         "already belongs to a TorchTrainer, or has another hook after accumulation");
+}
+
+/// Walks a module's tree, in the order of registration.
+class Declarer {
+ public:
+  Declarer(TorchDeclaration& declared, const TorchOptions& options, std::optional<DType> type,
+           c10::Device device)
+      : declared_(declared), options_(options), type_(type), device_(device) {}
+
+  void visit(torch::nn::Module& module, const std::string& path, std::optional<std::size_t> unit) {
+    if (auto* own = dynamic_cast<TorchUnit*>(&module)) unit = unit_of(*own, path);
+    const std::string prefix = path.empty() ? path : path + ".";
+
+    // Kernels such as BatchNorm's want their statistics in their weights' type.
+    std::optional<c10::ScalarType> cast;
+    for (const auto& item : module.named_parameters(/*recurse=*/false)) {
+      const c10::ScalarType type = add(prefix + item.key(), item.value(), unit ? *unit : outside());
+      if (type != item.value().scalar_type()) cast = type;
+    }
+    for (const auto& item : module.named_buffers(/*recurse=*/false)) {
+      add_buffer(prefix + item.key(), item.value(), cast);
+    }
+    for (const auto& item : module.named_children()) {
+      visit(*item.value(), prefix + item.key(), unit);
+    }
+  }
+
+ private:
+  struct Known {
+    std::size_t index = 0;
+    c10::ScalarType type = c10::kFloat;
+  };
+
+  std::size_t unit_of(TorchUnit& module, const std::string& path) {
+    const auto [known, is_new] = units_.try_emplace(&module, declared_.units.size());
+    if (is_new) {
+      declared_.units.push_back({declared_.model.add_unit(path.empty() ? "(all)" : path), &module});
+    }
+    return known->second;
+  }
+
+  /// Each run between two units is a unit too, so that the engine sees the forward pass's order.
+  std::size_t outside() {
+    auto& units = declared_.units;
+    if (units.empty() || units.back().module != nullptr) {
+      units.push_back({declared_.model.add_unit(c10::str("(outside ", units.size(), ")"))});
+    }
+    return units.size() - 1;
+  }
+
+  c10::ScalarType add(const std::string& name, const at::Tensor& tensor, std::size_t unit) {
+    TorchDeclaration::Members& members = declared_.units[unit];
+    const auto [entry, is_new] = known_.try_emplace(tensor.unsafeGetTensorImpl());
+    Known& known = entry->second;
+    if (is_new) {
+      known = declare(name, tensor, members.unit);
+    } else {
+      members.unit.tie(name, declared_.weights[known.index].handle());
+    }
+    members.weights.push_back(known.index);
+    declared_.handles[name] = declared_.weights[known.index].handle();
+    return known.type;
+  }
+
+  Known declare(const std::string& name, const at::Tensor& tensor, Unit& unit) {
+    check_parameter(name, tensor);
+    check_own_memory(name, tensor);
+    TorchParameter parameter{name, tensor};
+    ParameterOptions& options = parameter.options;
+    options.frozen = !tensor.requires_grad();
+    options.type = type_ ? type_ : to_dtype(tensor.scalar_type());
+    options.init = [tensor](std::span<float> values) {
+      at::from_blob(values.data(), tensor.sizes(), at::kFloat).copy_(tensor.variable_data());
+    };
+    if (options_.configure) options_.configure(parameter);
+    if (!options.type) throw InputError("parameter '" + name + "' must be fp32, bf16 or fp16");
+    options.group = group_of(parameter.group);
+
+    const Parameter handle = unit.add(name, shape_of(tensor), options);
+    declared_.weights.emplace_back(name, tensor, handle, *options.type, options.frozen);
+    return {declared_.weights.size() - 1, to_scalar_type(*options.type)};
+  }
+
+  /// Such a pair has two gradients, and would come apart at the first step.
+  void check_own_memory(const std::string& name, const at::Tensor& tensor) {
+    if (tensor.numel() == 0) return;
+    const auto [first, is_new] = addresses_.try_emplace(tensor.const_data_ptr(), name);
+    if (is_new) return;
+    throw InputError("parameters '" + first->second + "' and '" + name + "' are two tensors on " +
+                     "the same memory; to tie them, register one tensor under both names");
+  }
+
+  Group group_of(const GroupOptions& options) {
+    const auto key = std::pair(options.lr_scale, options.weight_decay);
+    for (const auto& [other, group] : groups_) {
+      if (other == key) return group;
+    }
+    return groups_.emplace_back(key, declared_.model.add_group(options)).second;
+  }
+
+  void add_buffer(const std::string& name, const at::Tensor& tensor,
+                  std::optional<c10::ScalarType> cast) {
+    if (!known_.try_emplace(tensor.unsafeGetTensorImpl()).second) return;
+    if (tensor.layout() != c10::kStrided) {
+      throw InputError("buffer '" + name + "' is sparse; it must be dense");
+    }
+    const c10::ScalarType type = cast && tensor.is_floating_point() ? *cast : tensor.scalar_type();
+    const at::Tensor values = tensor.variable_data().to(device_, type).contiguous();
+    // What DType cannot name, such as a mask of bool, is kept as bytes.
+    declared_.model.add_buffer(
+        name, view_of(to_dtype(type) ? values : at::atleast_1d(values).view(at::kByte)));
+    declared_.buffers.push_back({tensor, values});
+  }
+
+  TorchDeclaration& declared_;
+  const TorchOptions& options_;
+  std::optional<DType> type_;  // None: each parameter keeps its own.
+  c10::Device device_;
+  std::map<const TorchUnit*, std::size_t> units_;
+  std::map<const c10::TensorImpl*, Known> known_;
+  std::map<const void*, std::string> addresses_;
+  std::vector<std::pair<std::pair<double, std::optional<double>>, Group>> groups_ = {{{1, {}}, {}}};
+};
+
+}  // namespace
+
+TorchDeclaration::TorchDeclaration(torch::nn::Module& module, const TorchOptions& options,
+                                   DType type, c10::Device device) {
+  const bool mixed = mixes_types(module.parameters());
+  Declarer(*this, options, mixed ? std::nullopt : std::optional(type), device)
+      .visit(module, "", std::nullopt);
+}
+
+c10::Device device_of(const torch::nn::Module& module) {
+  const std::vector<at::Tensor> parameters = module.parameters();
+  if (parameters.empty()) {
+    throw InputError("the module has no parameters; see register_parameter(), register_module()");
+  }
+  return parameters.front().device();
+}
+
+}  // namespace zerort

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <string>
+#include <vector>
+#include <zerort/torch.hpp>
+
+#include "weight.hpp"
+
+namespace zerort {
+
+/// A module's parameters and buffers, declared as a Model. Making one leaves the module as it is.
+struct TorchDeclaration {
+  struct Members {
+    Unit unit;
+    /// Null for a run of parameters that lie outside every TorchUnit.
+    TorchUnit* module = nullptr;
+    std::vector<std::size_t> weights;
+  };
+  struct Buffer {
+    at::Tensor tensor;
+    /// What the engine knows: the same, unless it has to be cast, moved or made contiguous.
+    at::Tensor values;
+  };
+
+  TorchDeclaration(torch::nn::Module& module, const TorchOptions& options, DType type,
+                   c10::Device device);
+
+  Model model;
+  std::vector<TorchWeight> weights;
+  std::vector<Members> units;
+  std::vector<Buffer> buffers;
+  /// By each of a weight's names.
+  std::map<std::string, Parameter> handles;
+};
+
+/// Where the module's parameters are.
+c10::Device device_of(const torch::nn::Module& module);
+
+}  // namespace zerort

@@ -1,0 +1,105 @@
+#include "graph.hpp"
+
+#include <ATen/SequenceNumber.h>
+#include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <limits>
+#include <utility>
+#include <vector>
+
+namespace zerort {
+namespace {
+
+namespace autograd = torch::autograd;
+
+/// What autograd numbers a leaf's accumulator with, to run it first.
+constexpr std::uint64_t kAccumulator = std::numeric_limits<std::uint64_t>::max();
+
+class BeforeNode final : public autograd::FunctionPreHook {
+ public:
+  BeforeNode(const std::function<void(std::uint64_t)>& call, std::uint64_t number)
+      : call_(call), number_(number) {}
+
+  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
+    call_(number_);
+    return gradients;
+  }
+
+ private:
+  const std::function<void(std::uint64_t)>& call_;
+  std::uint64_t number_;
+};
+
+class AfterAccumulation final : public autograd::PostAccumulateGradHook {
+ public:
+  explicit AfterAccumulation(std::function<void(const at::Tensor&)> take)
+      : take_(std::move(take)) {}
+
+  void operator()(const at::Tensor& leaf) override {
+    const at::Tensor gradient = std::exchange(leaf.mutable_grad(), {});
+    if (gradient.defined()) take_(gradient);
+  }
+
+ private:
+  std::function<void(const at::Tensor&)> take_;
+};
+
+}  // namespace
+
+std::uint64_t next_node_number() { return at::sequence_number::peek(); }
+
+TorchGraph::TorchGraph(at::Tensor loss) : loss_(std::move(loss)) {
+  std::vector<autograd::Node*> pending;
+  const auto find = [&](autograd::Node* node) {
+    if (node != nullptr && nodes_.insert(node).second) pending.push_back(node);
+  };
+  find(loss_.grad_fn().get());
+  while (!pending.empty()) {
+    const autograd::Node* node = pending.back();
+    pending.pop_back();
+    for (const autograd::Edge& edge : node->next_edges()) find(edge.function.get());
+  }
+}
+
+bool TorchGraph::reaches(const at::Tensor& leaf) const {
+  return leaf.is_same(loss_) ||
+         nodes_.contains(autograd::impl::try_get_grad_accumulator(leaf).get());
+}
+
+void TorchGraph::backward(const std::function<void(std::uint64_t)>& before) const {
+  // Each of autograd's queues runs its newest node first, but with a thread for each device there
+  // would be several.
+  c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  const auto restore = c10::make_scope_exit([&, threads = state.get_multithreading_enabled()] {
+    state.set_multithreading_enabled(threads);
+    if (!before) return;
+    for (autograd::Node* node : nodes_) {
+      std::erase_if(node->pre_hooks(),
+                    [](const auto& hook) { return dynamic_cast<BeforeNode*>(hook.get()); });
+    }
+  });
+  state.set_multithreading_enabled(false);
+  for (autograd::Node* node : nodes_) {
+    if (!before || node->sequence_nr() == kAccumulator) continue;
+    node->add_pre_hook(std::make_unique<BeforeNode>(before, node->sequence_nr()));
+  }
+  loss_.backward();
+}
+
+void take_gradients(const at::Tensor& leaf, std::function<void(const at::Tensor&)> take) {
+  autograd::impl::set_post_acc_grad_hooks(leaf,
+                                          std::make_unique<AfterAccumulation>(std::move(take)));
+}
+
+void stop_taking_gradients(const at::Tensor& leaf) {
+  autograd::impl::set_post_acc_grad_hooks(leaf, nullptr);
+}
+
+bool gradients_are_taken(const at::Tensor& leaf) {
+  return autograd::impl::get_autograd_meta(leaf) != nullptr &&
+         autograd::impl::post_acc_grad_hooks(leaf) != nullptr;
+}
+
+}  // namespace zerort

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <unordered_set>
+#include <zerort/torch.hpp>
+
+namespace zerort {
+
+/// The number that autograd will give the next node that this thread records.
+std::uint64_t next_node_number();
+
+/// The nodes that a loss depends on.
+class TorchGraph {
+ public:
+  explicit TorchGraph(at::Tensor loss);
+
+  /// Whether the loss depends on this leaf.
+  bool reaches(const at::Tensor& leaf) const;
+  /// Runs the backward pass on this thread, from the newest node to the oldest. A leaf's gradient
+  /// is accumulated as soon as it is whole. `before`, if there is one, gets each other node's
+  /// number.
+  void backward(const std::function<void(std::uint64_t)>& before) const;
+
+ private:
+  at::Tensor loss_;
+  std::unordered_set<torch::autograd::Node*> nodes_;
+};
+
+/// Has `take` called with the leaf's gradient, which `.grad` then no longer holds.
+void take_gradients(const at::Tensor& leaf, std::function<void(const at::Tensor&)> take);
+void stop_taking_gradients(const at::Tensor& leaf);
+/// A leaf has room for one such hook.
+bool gradients_are_taken(const at::Tensor& leaf);
+
+}  // namespace zerort

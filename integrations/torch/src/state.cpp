@@ -1,0 +1,233 @@
+#include "state.hpp"
+
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <list>
+#include <utility>
+
+#include "graph.hpp"
+#include "tensors.hpp"
+
+namespace zerort {
+namespace {
+
+void warn_of_no_units(const EngineOptions& options) {
+  constexpr const char* kWarning =
+      "no submodule is a TorchUnit, so stage 3 keeps all weights gathered, and saves no memory "
+      "over stage 2";
+  if (options.log) return options.log(LogLevel::warning, kWarning);
+  std::fprintf(stderr, "zerort: warning: %s\n", kWarning);
+}
+
+void check_loss(const at::Tensor& loss) {
+  if (loss.numel() != 1) {
+    throw InputError("the loss has the shape " + shape_of(loss).to_string() +
+                     "; it must be one number");
+  }
+  if (!loss.requires_grad()) {
+    throw InputError(
+        "the loss does not require a gradient; was it computed under NoGradGuard? To give no "
+        "gradient on purpose, call backward({})");
+  }
+}
+
+}  // namespace
+
+/// Plays a tape backwards: leaving a unit opens its scope again, and entering it closes that.
+class TorchState::Rewinder {
+ public:
+  explicit Rewinder(TorchState& state)
+      : state_(state),
+        tape_(std::exchange(state.tape_, {})),
+        visits_left_(state.declared_.units.size()),
+        open_(state.declared_.units.size()) {
+    for (const Crossing& crossing : tape_) visits_left_[crossing.unit] += crossing.entered ? 0 : 1;
+  }
+
+  bool done() const { return tape_.empty(); }
+
+  /// Undoes every crossing that came after `node`, or with none, every crossing.
+  void rewind_to(std::optional<std::uint64_t> node) {
+    for (; !done() && (!node || tape_.back().node > *node); tape_.pop_back()) undo(tape_.back());
+  }
+
+ private:
+  void undo(const Crossing& crossing) {
+    std::list<Shown>& open = open_[crossing.unit];
+    if (!crossing.entered) {
+      // Closing a backward scope ends the unit's gradients, so only the earliest visit gets one.
+      const bool earliest = --visits_left_[crossing.unit] == 0;
+      const Unit& unit = state_.declared_.units[crossing.unit].unit;
+      Engine& engine = state_.engine_;
+      open.emplace_back(state_.declared_, crossing.unit,
+                        earliest ? engine.backward(unit, crossing.stream)
+                                 : engine.forward(unit, crossing.stream));
+    } else if (!open.empty()) {  // Otherwise the forward pass's own scope is still open.
+      open.front().close();
+      open.pop_front();
+    }
+  }
+
+  TorchState& state_;
+  std::vector<Crossing> tape_;
+  std::vector<int> visits_left_;        // By unit.
+  std::vector<std::list<Shown>> open_;  // By unit.
+};
+
+std::shared_ptr<TorchState> TorchState::start(const World& world, const Config& config,
+                                              torch::nn::Module& module, TorchOptions options) {
+  const c10::Device holder = device_of(module);
+  std::optional<DeviceKind>& kind = options.engine.device;
+  if (!kind) kind = holder.is_cuda() ? DeviceKind::cuda : config.device();
+  const c10::Device device = select_device(world, holder, *kind);
+
+  TorchDeclaration declared(module, options, config.dtype(), device);
+  Engine engine(world, config, declared.model, options.engine);
+  const bool sharded = config.stage() == 3;
+  if (sharded && world.rank() == 0 && declared.units.size() == 1 && !declared.units[0].module) {
+    warn_of_no_units(options.engine);
+  }
+  auto state = std::make_shared<TorchState>(device, std::move(declared), std::move(engine));
+  state->attach(sharded);
+  return state;
+}
+
+TorchState::TorchState(c10::Device device, TorchDeclaration declared, Engine engine)
+    : device_(device), declared_(std::move(declared)), engine_(std::move(engine)) {}
+
+TorchState::~TorchState() {
+  for (TorchWeight& weight : declared_.weights) {
+    stop_taking_gradients(weight.tensor());
+    weight.detach();
+  }
+}
+
+void TorchState::attach(bool sharded) {
+  const auto stands = [&](const auto& members) { return !sharded || members.module == nullptr; };
+  // First all that can fail, while the module is still untouched.
+  for (const TorchDeclaration::Members& members : declared_.units) {
+    standing_.push_back(stands(members) ? engine_.forward(members.unit, current_stream(device_))
+                                        : Scope());
+  }
+  for (TorchWeight& weight : declared_.weights) {
+    weight.attach(device_);
+    take_gradients(weight.tensor(),
+                   [this, &weight](const at::Tensor& gradient) { hand_over(weight, gradient); });
+  }
+  for (const auto& [tensor, values] : declared_.buffers) tensor.set_data(values);
+  for (std::size_t unit = 0; unit < declared_.units.size(); ++unit) {
+    const TorchDeclaration::Members& members = declared_.units[unit];
+    if (stands(members)) {
+      for (const std::size_t index : members.weights)
+        declared_.weights[index].show(standing_[unit]);
+    } else {
+      members.module->trainer_ = weak_from_this();
+      members.module->index_ = unit;
+    }
+  }
+}
+
+TorchScope TorchState::gather(std::optional<std::size_t> unit) {
+  // This rank may be running alone, and the engine learns its prefetch order from what is opened.
+  if (unit && whole_model_scopes_ > 0) return {};
+  return TorchScope(
+      std::make_unique<TorchScope::Open>(shared_from_this(), unit, current_stream(device_)));
+}
+
+void TorchState::backward(const at::Tensor& loss) {
+  for (TorchWeight& weight : declared_.weights) weight.check_untouched();
+  const bool contributes = loss.defined() && engine_.micro_batch();
+  if (contributes) check_loss(loss);
+
+  Rewinder rewinder(*this);
+  if (contributes) run_autograd(loss, rewinder);
+  rewinder.rewind_to(std::nullopt);
+}
+
+void TorchState::run_autograd(const at::Tensor& loss, Rewinder& rewinder) {
+  const double scale = engine_.loss_scale();
+  const c10::AutoGradMode recording(true);
+  const TorchGraph graph(scale == 1 ? loss : loss.to(c10::kFloat).mul(scale));
+  // Or else the gradients that follow them in the plan would be held until the step.
+  for (const TorchWeight& weight : declared_.weights) {
+    if (!weight.frozen() && !graph.reaches(weight.tensor())) {
+      engine_.gradient_unused(weight.handle());
+    }
+  }
+
+  in_backward_ = true;
+  const auto leave = c10::make_scope_exit([this] { in_backward_ = false; });
+  if (rewinder.done()) return graph.backward(nullptr);
+  graph.backward([&](std::uint64_t node) { rewinder.rewind_to(node); });
+}
+
+void TorchState::hand_over(const TorchWeight& weight, const at::Tensor& gradient) {
+  if (!in_backward_) {
+    throw InputError("'" + weight.name() + "' got a gradient from loss.backward(); call " +
+                     "TorchTrainer::backward(loss) in its place");
+  }
+  at::Tensor dense = gradient.to_dense().contiguous();
+  const View view = view_of(dense);
+  engine_.gradient_ready(
+      weight.handle(), view, [held = std::move(dense)]() mutable { held.reset(); },
+      current_stream(device_));
+}
+
+StepResult TorchState::step(StepOptions options) {
+  if (options.stream == Stream{}) options.stream = current_stream(device_);
+  tape_.clear();
+  const StepResult result = engine_.step(options);
+  if (!result.boundary || result.skipped) return result;
+  for (TorchWeight& weight : declared_.weights) {
+    if (!weight.frozen()) weight.mark_updated();
+  }
+  return result;
+}
+
+Parameter TorchState::parameter(const std::string& name) const {
+  const auto found = declared_.handles.find(name);
+  if (found != declared_.handles.end()) return found->second;
+  throw InputError("the module has no parameter named '" + name + "'");
+}
+
+TorchState::Shown::Shown(TorchDeclaration& declared, std::optional<std::size_t> unit, Scope scope)
+    : scope_(std::move(scope)) {
+  if (unit) {
+    for (const std::size_t index : declared.units[*unit].weights) {
+      weights_.push_back(&declared.weights[index]);
+    }
+  } else {
+    for (TorchWeight& weight : declared.weights) weights_.push_back(&weight);
+  }
+  for (TorchWeight* weight : weights_) weight->show(scope_);
+}
+
+TorchState::Shown::~Shown() {
+  for (TorchWeight* weight : weights_) weight->hide();
+}
+
+TorchScope::Open::Open(std::shared_ptr<TorchState> owner, std::optional<std::size_t> gathered,
+                       Stream used)
+    : state(std::move(owner)),
+      unit(gathered),
+      stream(used),
+      taped(unit && c10::GradMode::is_enabled()),
+      shown(state->declared_, unit,
+            unit ? state->engine_.forward(state->declared_.units[*unit].unit, stream)
+                 : state->engine_.gather_all(stream)) {
+  if (!unit) ++state->whole_model_scopes_;
+  if (taped) state->tape_.push_back({*unit, true, next_node_number(), stream});
+}
+
+TorchScope::Open::~Open() {
+  if (!unit) --state->whole_model_scopes_;
+  // An empty tape has been rewound or dropped since this scope opened.
+  if (taped && !state->tape_.empty()) {
+    state->tape_.push_back({*unit, false, next_node_number(), stream});
+  }
+}
+
+}  // namespace zerort

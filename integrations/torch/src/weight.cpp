@@ -1,0 +1,91 @@
+#include "weight.hpp"
+
+#include <torch/csrc/autograd/variable.h>
+
+#include <utility>
+
+#include "tensors.hpp"
+
+namespace zerort {
+namespace {
+
+constexpr const char* kOutsideUnit =
+    "is sharded at stage 3, and was used outside its unit; open a scope with TorchUnit::gather() "
+    "or TorchTrainer::gather_all(), and call backward() on the trainer";
+
+}  // namespace
+
+TorchWeight::TorchWeight(std::string name, at::Tensor tensor, Parameter handle, DType type,
+                         bool frozen)
+    : name_(std::move(name)),
+      tensor_(std::move(tensor)),
+      handle_(handle),
+      type_(type),
+      frozen_(frozen) {}
+
+void TorchWeight::attach(c10::Device device) {
+  const auto options = c10::TensorOptions().dtype(to_scalar_type(type_)).device(device);
+  storage_ = c10::make_intrusive<c10::StorageImpl>(
+      c10::StorageImpl::use_byte_size_t(),
+      tensor_.numel() * static_cast<std::int64_t>(size_of(type_)), c10::DataPtr(nullptr, device),
+      /*allocator=*/nullptr, /*resizable=*/false);
+  const auto window = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(storage_), c10::DispatchKeySet(options.computeDispatchKey()), options.dtype());
+  window.unsafeGetTensorImpl()->set_sizes_contiguous(tensor_.sizes());
+
+  tensor_.mutable_grad().reset();
+  tensor_.set_data(window);
+  tensor_.set_requires_grad(!frozen_);
+  version_ = tensor_._version();
+  forbid(kOutsideUnit);
+}
+
+void TorchWeight::detach() noexcept {
+  if (!storage_) return;
+  try {
+    if (scopes_ == 0) return forbid("was sharded at stage 3, and has gone with its TorchTrainer");
+    if (tensor_.storage().unsafeGetStorageImpl() == storage_.get()) {
+      tensor_.set_data(tensor_.variable_data().clone());
+    }
+    forbid("has moved since this view of it was taken, because its TorchTrainer is gone");
+  } catch (const std::exception&) {
+    forbid("has gone with its TorchTrainer, for want of memory for a copy");
+  }
+}
+
+void TorchWeight::show(const Scope& scope) {
+  if (scopes_++ > 0) return;
+  point_at(scope[handle_].address());
+  storage_->clear_data_ptr_access_error_msg_();
+}
+
+void TorchWeight::hide() {
+  if (--scopes_ == 0) forbid(kOutsideUnit);
+}
+
+void TorchWeight::mark_updated() {
+  torch::autograd::impl::bump_version(tensor_);
+  ++version_;
+}
+
+void TorchWeight::check_untouched() {
+  if (tensor_.storage().unsafeGetStorageImpl() != storage_.get()) {
+    throw InputError("'" + name_ + "' no longer holds the engine's weights; move, cast or load a " +
+                     "module before giving it to a TorchTrainer");
+  }
+  if (std::exchange(version_, tensor_._version()) != tensor_._version()) {
+    throw InputError("'" + name_ + "' was modified in place, which its master does not follow; " +
+                     "set it with Engine::write()");
+  }
+}
+
+void TorchWeight::point_at(const void* data) {
+  storage_->set_data_ptr_noswap(c10::DataPtr(const_cast<void*>(data), storage_->device()));
+}
+
+void TorchWeight::forbid(const std::string& reason) {
+  point_at(nullptr);
+  storage_->release_data_and_set_meta_custom_data_ptr_error_msg_("'" + name_ + "' " + reason);
+}
+
+}  // namespace zerort
