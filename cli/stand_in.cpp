@@ -1,7 +1,6 @@
 #include "cli/stand_in.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 #include <string>
 
 #include "base/blocks.hpp"
@@ -22,16 +21,19 @@ std::int64_t usual_layers(std::int64_t width) {
 
 StandIn::StandIn(std::int64_t parameters)
     : vocabulary(std::min(kVocabulary, parameters / (4 * kHeadWidth))) {
-  const auto distance_at = [&](std::int64_t tried) {
+  const auto shape_for = [&](std::int64_t tried) {
     width = tried;
     layers = usual_layers(width);
-    feed_forward = 4 * width;
-    return std::abs(count() - parameters);
+    feed_forward = 0;
+    feed_forward = (parameters - count()) / (layers * (2 * width + 1));
   };
-  std::int64_t best = kHeadWidth;
-  while (distance_at(best + kHeadWidth) < distance_at(best)) best += kHeadWidth;
-  distance_at(best);
-  feed_forward += (parameters - count()) / (layers * (2 * width + 1));
+  // The widest whose feed-forward width is at least about four times its own.
+  std::int64_t widest = 0;
+  do {
+    widest += kHeadWidth;
+    shape_for(widest + kHeadWidth);
+  } while (10 * feed_forward >= 39 * width);
+  shape_for(widest);
 }
 
 Model StandIn::declare(int tensor_ranks) const {

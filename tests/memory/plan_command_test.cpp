@@ -59,6 +59,12 @@ TEST_CASE("plan counts a host's one copy of the weights on the CPU") {
   CHECK(figures(run, "weights")[2] == 2 * 124439808.0 / 4);
 }
 
+TEST_CASE("plan's stand-in has the parameters that were asked for, at any size") {
+  const double count = GENERATE(1e6, 3e6, 13.8e6, 20e6, 350e6, 70e9);
+  const Finished run = run_plan({"--parameters", std::to_string(count), "--ranks", "1", "--json"});
+  CHECK(figures(run, "masters")[0] == Approx(4 * count).epsilon(0.001));
+}
+
 TEST_CASE("plan marks the config's stage, and says which stages fit") {
   const Finished run = run_plan({"--parameters", "1.5b", "--ranks", "2048", "--memory", "8 GiB"});
   CHECK(run.code == 0);

@@ -1,5 +1,6 @@
 #include "tests/optimizer/trial.hpp"
 #include "tests/support/check.hpp"
+#include "tests/support/scratch.hpp"
 
 namespace zerort::test {
 namespace {
@@ -54,6 +55,20 @@ TEST_CASE("each rule gives the same bits when its work is queued on a stream") {
   trial.keys["zero_optimization.overlap_comm"] = "true";
   CHECK((trial.run(3, 1) == direct));
   CHECK((trial.run(3, 3) == direct));
+}
+
+TEST_CASE("each rule resumes on other ranks and at another stage, with the same bits") {
+  Trial trial = trial_of(GENERATE("Adagrad", "Lion", "Lamb", "Muon"));
+  std::erase_if(trial.tensors, [](const TrialTensor& tensor) { return tensor.local; });
+  trial.later_lr = 0.02;
+  const Masters unbroken = trial.run(2, 2);
+
+  const Scratch scratch;
+  trial.checkpoints = scratch / "checkpoints";
+  trial.stop_after = 2;
+  CHECK((trial.run(4, 3) != unbroken));
+  trial.stop_after = Trial::kSteps;
+  CHECK((trial.run(3, 1) == unbroken));
 }
 
 TEST_CASE("Lamb and Muon treat the slices of a tensor-sharded parameter as one tensor") {

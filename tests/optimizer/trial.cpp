@@ -153,10 +153,12 @@ Masters Trial::run(int ranks, int stage, int tensor_ranks) const {
       held.emplace_back(tensor, world.rank() % tensor_ranks, tensor_ranks).declare(model);
     }
     Engine engine(world, config, model, {.log = [](LogLevel, std::string_view) {}});
-    for (int step = 0; step < kSteps; ++step) {
+    if (!checkpoints.empty()) Checkpoints(engine, checkpoints).resume();
+    while (engine.progress().steps < stop_after) {
       train_a_step(engine, held);
       if (later_lr) engine.set_learning_rate(*later_lr);
     }
+    if (!checkpoints.empty()) Checkpoints(engine, checkpoints).save();
 
     for (const Held& each : held) {
       std::vector<float> master(each.places.size());

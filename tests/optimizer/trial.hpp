@@ -1,6 +1,7 @@
 // A few steps on made-up gradients, through the engine and through the reference.
 #pragma once
 
+#include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
@@ -46,6 +47,9 @@ struct Trial {
   Doubles schedule = Doubles(kSteps, 1);
   /// Set from the loop, after the first step.
   std::optional<double> later_lr = {};
+  /// If set, a run resumes from here, and saves here once it has done `stop_after` steps.
+  std::filesystem::path checkpoints = {};
+  int stop_after = kSteps;
 
   Masters run(int ranks, int stage, int tensor_ranks = 1) const;
   Masters expected() const;
