@@ -60,11 +60,11 @@ struct ExpertJob {
   std::optional<Engine> engine;
 };
 
-using Names = std::vector<std::vector<std::string>>;
+using ExpertNames = std::vector<std::vector<std::string>>;
 using Values = std::vector<std::vector<float>>;
 
 /// Expert i of rank r holds 10r + i, and the rank's buffer holds r.
-void save_experts(const Scratch& scratch, const Names& names) {
+void save_experts(const Scratch& scratch, const ExpertNames& names) {
   World::run_threads(static_cast<int>(names.size()), [&](World& world) {
     ExpertJob job(world, names[world.rank()]);
     job.statistic[0] = static_cast<float>(world.rank());
@@ -77,7 +77,7 @@ void save_experts(const Scratch& scratch, const Names& names) {
 }
 
 /// Each rank's buffer, and then the value of each of its experts.
-Values load_experts(const std::filesystem::path& path, const Names& names) {
+Values load_experts(const std::filesystem::path& path, const ExpertNames& names) {
   return on_each_rank(static_cast<int>(names.size()), [&](World& world) {
     ExpertJob job(world, names[world.rank()]);
     if (path.filename() == "export") {
