@@ -13,6 +13,12 @@ void Gauge::add(std::int64_t bytes) {
   const std::int64_t now = current_.load(kRelaxed) + bytes;
   current_.store(now, kRelaxed);
   if (now > peak_.load(kRelaxed)) peak_.store(now, kRelaxed);
+  if (timeline_ != nullptr) timeline_->sample(label_, now);
+}
+
+void Gauge::record_to(Timeline& timeline) {
+  timeline_ = &timeline;
+  timeline.sample(label_, current_);
 }
 
 Allocate Ledger::account(std::string label, Allocate source) {
@@ -27,6 +33,13 @@ MemoryReport Ledger::report() const {
       {}, total_.read(), live_gradients_.read(), gathered_weights_.read(), allocations_};
   for (const Gauge& gauge : labels_) report.allocated.push_back(gauge.read());
   return report;
+}
+
+void Ledger::record_to(Timeline& timeline) {
+  const std::lock_guard lock(mutex_);
+  timeline_ = &timeline;
+  for (Gauge& gauge : labels_) gauge.record_to(timeline);
+  for (Gauge* gauge : {&total_, &live_gradients_, &gathered_weights_}) gauge->record_to(timeline);
 }
 
 Buffer Ledger::allocate(const std::string& label, const Allocate& source, std::int64_t bytes) {
@@ -49,7 +62,7 @@ void Ledger::charge(const std::string& label, std::int64_t bytes) {
   const std::lock_guard lock(mutex_);
   const auto known = std::find_if(labels_.begin(), labels_.end(),
                                   [&](const Gauge& gauge) { return gauge.label() == label; });
-  (known != labels_.end() ? *known : labels_.emplace_back(label)).add(bytes);
+  (known != labels_.end() ? *known : labels_.emplace_back(label, timeline_)).add(bytes);
   total_.add(bytes);
   if (bytes > 0) ++allocations_;
 }

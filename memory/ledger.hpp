@@ -7,6 +7,7 @@
 #include <string>
 
 #include "device/device.hpp"
+#include "memory/timeline.hpp"
 #include "zerort/report.hpp"
 
 namespace zerort {
@@ -14,14 +15,17 @@ namespace zerort {
 /// A number of bytes and its peak. One thread at a time changes it, and any may read it.
 class Gauge {
  public:
-  explicit Gauge(std::string label) : label_(std::move(label)) {}
+  explicit Gauge(std::string label, Timeline* timeline = nullptr)
+      : label_(std::move(label)), timeline_(timeline) {}
 
   void add(std::int64_t bytes);
+  void record_to(Timeline& timeline);
   const std::string& label() const { return label_; }
   MemoryUse read() const { return {label_, current_, peak_}; }
 
  private:
   std::string label_;
+  Timeline* timeline_;
   std::atomic<std::int64_t> current_ = 0;
   std::atomic<std::int64_t> peak_ = 0;
 };
@@ -35,6 +39,8 @@ class Ledger {
   Gauge& live_gradients() { return live_gradients_; }
   Gauge& gathered_weights() { return gathered_weights_; }
   MemoryReport report() const;
+  /// Puts what is held now, and every later change, on `timeline`, which must outlive the buffers.
+  void record_to(Timeline& timeline);
 
  private:
   Buffer allocate(const std::string& label, const Allocate& source, std::int64_t bytes);
@@ -47,6 +53,7 @@ class Ledger {
   Gauge live_gradients_{"live gradients"};
   Gauge gathered_weights_{"gathered weights"};
   std::int64_t allocations_ = 0;
+  Timeline* timeline_ = nullptr;
 };
 
 }  // namespace zerort

@@ -5,6 +5,7 @@
 
 #include "comm/communicator.hpp"
 #include "comm/kernels.hpp"
+#include "memory/timeline.hpp"
 #include "optimizer/update_kernels.hpp"
 
 namespace zerort {
@@ -15,6 +16,8 @@ struct Backend {
   std::unique_ptr<Kernels> kernels;
   std::unique_ptr<UpdateKernels> updates;
   Connect connect;
+  /// The engine's profile, to which communicators may add their collectives.
+  std::shared_ptr<Timeline> timeline = std::make_shared<Timeline>();
 };
 
 struct BackendOptions {

@@ -10,6 +10,7 @@
 #include "memory/model_state.hpp"
 #include "optimizer/gradient_norm.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/profiler.hpp"
 
 namespace zerort {
 
@@ -57,6 +58,7 @@ struct Context {
   /// Whether reduction and gathering run beside the caller's work.
   const bool overlap;
   const Backend backend;
+  Timeline& timeline = *backend.timeline;
   Ledger ledger;
   const std::unique_ptr<Communicator> communicator;
   /// Reduction, and the update.
@@ -66,6 +68,8 @@ struct Context {
   ModelState state;
   GradientNorm norm;
   std::exception_ptr deferred_error;
+  /// Last, since it uses the others.
+  Profiler profiler{*this};
 
  private:
   Allocate plain_memory() const;

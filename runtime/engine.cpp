@@ -13,6 +13,17 @@ void check_accumulating(const Runtime& runtime, std::string_view call) {
   if (runtime.verdict) fail("{} came between finish_gradients() and apply() or discard()", call);
 }
 
+Timeline::Span hook_span(Runtime& runtime, std::size_t parameter) {
+  runtime.timeline.enter(Phase::backward);
+  return {runtime.timeline, Timeline::Kind::hook, runtime.model.parameters[parameter].name};
+}
+
+Timeline::Span opening_span(Runtime& runtime, std::optional<std::size_t> unit, bool backward) {
+  runtime.timeline.enter(backward ? Phase::backward : Phase::forward);
+  return {runtime.timeline, backward ? Timeline::Kind::backward : Timeline::Kind::forward,
+          unit ? std::string_view(runtime.model.units[*unit].name) : "the whole model"};
+}
+
 }  // namespace
 
 Engine::Engine(const World& world, const Config& config, const Model& model, EngineOptions options)
@@ -54,8 +65,10 @@ Scope Engine::open(const Unit* unit, bool backward, Stream stream) {
     if (backward) check_accumulating(runtime, "a backward scope");
     runtime.pass.advance();  // For scopes that were dropped, and so could not communicate.
   });
-  local_call(runtime, &TimeReport::gather,
-             [&] { runtime.gatherer.open(scope.unit_, backward, stream); });
+  local_call(runtime, &TimeReport::gather, [&] {
+    const Timeline::Span span = opening_span(runtime, scope.unit_, backward);
+    runtime.gatherer.open(scope.unit_, backward, stream);
+  });
   scope.runtime_ = runtime_;
   return scope;
 }
@@ -72,6 +85,7 @@ Gradient Engine::gradient(Parameter parameter, Fill fill, Stream stream) {
   local_call(runtime, nullptr, [&] {
     check_accumulating(runtime, "gradient()");
     loan.parameter_ = runtime.model.index_of(parameter);
+    runtime.timeline.enter(Phase::backward);
     loan.data_ = runtime.pass.lend(loan.parameter_, fill, stream);
   });
   loan.runtime_ = runtime_;
@@ -83,6 +97,7 @@ void Engine::gradient_ready(Gradient gradient, Stream stream) {
   local_call(runtime, &TimeReport::reduce, [&] {
     if (gradient.runtime_ != runtime_) fail("this Gradient is empty, or another engine's");
     check_accumulating(runtime, "gradient_ready()");
+    const Timeline::Span span = hook_span(runtime, gradient.parameter_);
     runtime.pass.give_loan(gradient.parameter_, stream);
     gradient.runtime_.reset();
     runtime.pass.advance();
@@ -95,7 +110,9 @@ void Engine::gradient_ready(Parameter parameter, const ConstView& gradient,
     Runtime& runtime = Runtime::of(*this);
     local_call(runtime, &TimeReport::reduce, [&] {
       check_accumulating(runtime, "gradient_ready()");
-      runtime.pass.give(runtime.model.index_of(parameter), gradient, release, stream);
+      const std::size_t index = runtime.model.index_of(parameter);
+      const Timeline::Span span = hook_span(runtime, index);
+      runtime.pass.give(index, gradient, release, stream);
       runtime.pass.advance();
     });
   } catch (...) {

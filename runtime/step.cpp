@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/fail.hpp"
+#include "comm/traced.hpp"
 
 namespace zerort {
 namespace {
@@ -75,8 +76,8 @@ Tally take_tally(Runtime& runtime) {
     }
   }
   runtime.drain();
-  tally.add_up(*runtime.everyone,
-               fmt::format("the norm of step {}", runtime.clock.progress.steps + 1));
+  const Tag tag = fmt::format("the norm of step {}", runtime.clock.progress.steps + 1);
+  traced(&runtime.timeline, *runtime.everyone, tag, [&] { tally.add_up(*runtime.everyone, tag); });
   return tally;
 }
 
@@ -141,6 +142,8 @@ void start_next_step(Runtime& runtime, bool skipped) {
 StepResult conclude(Runtime& runtime, const StepResult& result) {
   const bool overflow = !runtime.verdict->finite;
   start_next_step(runtime, result.skipped);
+  runtime.profiler.end_step();
+  runtime.timeline.enter(Phase::forward);
   if (overflow || !result.skipped) runtime.loss_scaler.update(overflow);
   print_step(runtime, result);
   return result;
@@ -162,13 +165,18 @@ std::optional<double> end_micro_batch(Runtime& runtime, Call& call, const StepOp
   const bool boundary = options.force_boundary || runtime.clock.last_round();
   const std::int64_t tokens = checked_tokens(runtime, options.tokens);
 
+  runtime.timeline.enter(Phase::reduce);
   runtime.pass.finish();
   runtime.gatherer.end_pass();
   runtime.clock.end_round(tokens);
-  if (!boundary) return std::nullopt;
+  if (!boundary) {
+    runtime.timeline.enter(Phase::forward);
+    return std::nullopt;
+  }
 
   runtime.sums.finish_step();
   call.enter(&TimeReport::norm);
+  runtime.timeline.enter(Phase::update);
   const Tally tally = take_tally(runtime);
   if (tally.errors > 0) {
     start_next_step(runtime, true);
@@ -200,7 +208,8 @@ void confirm_verdict(Runtime& runtime, std::string_view action) {
   const Tag tag = fmt::format("{}() of step {} at the rate {}", action,
                               runtime.clock.progress.steps + 1, runtime.optimizer.learning_rate());
   std::int64_t edits = verdict.edited ? 1 : 0;
-  runtime.everyone->all_reduce(tag, &edits, DType::i64, 1);
+  traced(&runtime.timeline, *runtime.everyone, tag,
+         [&] { runtime.everyone->all_reduce(tag, &edits, DType::i64, 1); });
   if (edits == 0) return;
   average_in_place(runtime);
   runtime.sums.square();

@@ -106,7 +106,8 @@ constexpr Row kEngineRows[] = {
     honoured("zerort.timeout_seconds", {.kind = Type::Kind::real, .high = 1e9, .excludes_low = true},
              "600", into<&Settings::timeout_seconds>, "The longest wait for a peer."),
     honoured("zerort.profile", kText, R"("")", into<&Settings::profile_path>,
-             "A path prefix for a memory report and a trace; empty is off."),
+             "Writes PREFIX.html, a memory report, and PREFIX.trace.json, for Perfetto, "
+             "after each of the first three steps, which are all that they cover. Empty is off."),
     honoured("zerort.reduction.algorithm", choice("auto ordered hierarchical native"), "auto",
              kReduction<&ReductionSettings::algorithm>,
              "How gradients are summed: in a fixed order (ordered), within each host first "

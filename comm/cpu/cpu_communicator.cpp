@@ -5,27 +5,26 @@
 namespace zerort {
 
 void CpuCommunicator::reduce_scatter(Tag tag, std::vector<ReducePiece> pieces, Stream stream) {
-  run_in_turn(stream, [this, tag = std::move(tag), pieces = std::move(pieces)] {
-    transport_->reduce_scatter(tag, pieces);
+  run_in_turn(std::move(tag), stream, [this, pieces = std::move(pieces)](const Tag& name) {
+    transport_->reduce_scatter(name, pieces);
   });
 }
 
 void CpuCommunicator::all_gather(Tag tag, std::vector<GatherPiece> pieces, Stream stream) {
-  run_in_turn(stream, [this, tag = std::move(tag), pieces = std::move(pieces)] {
-    transport_->all_gather(tag, pieces);
+  run_in_turn(std::move(tag), stream, [this, pieces = std::move(pieces)](const Tag& name) {
+    transport_->all_gather(name, pieces);
   });
 }
 
 void CpuCommunicator::all_reduce(Tag tag, void* values, DType type, std::int64_t count,
                                  Stream stream) {
-  run_in_turn(stream, [=, this, tag = std::move(tag)] {
-    transport_->all_reduce(tag, values, type, count);
-  });
+  run_in_turn(std::move(tag), stream,
+              [=, this](const Tag& name) { transport_->all_reduce(name, values, type, count); });
 }
 
 void CpuCommunicator::reduce_natively(Tag tag, const NativeReduce& reduce, Stream stream) {
-  run_in_turn(stream,
-              [this, tag = std::move(tag), reduce] { transport_->reduce_natively(tag, reduce); });
+  run_in_turn(std::move(tag), stream,
+              [this, reduce](const Tag& name) { transport_->reduce_natively(name, reduce); });
 }
 
 Buffer CpuCommunicator::allocate_shared(std::int64_t bytes, const Allocate& plain) {

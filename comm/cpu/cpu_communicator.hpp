@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "comm/communicator.hpp"
+#include "comm/traced.hpp"
 #include "device/cpu/cpu_device.hpp"
 
 namespace zerort {
@@ -10,8 +11,9 @@ namespace zerort {
 /// Runs a transport's blocking collectives on the CPU's streams.
 class CpuCommunicator final : public Communicator {
  public:
-  CpuCommunicator(CpuDevice& device, std::shared_ptr<Transport> transport)
-      : device_(device), transport_(std::move(transport)) {}
+  CpuCommunicator(CpuDevice& device, std::shared_ptr<Transport> transport,
+                  Timeline* timeline = nullptr)
+      : device_(device), transport_(std::move(transport)), timeline_(timeline) {}
 
   void reduce_scatter(Tag tag, std::vector<ReducePiece> pieces, Stream stream) override;
   void all_gather(Tag tag, std::vector<GatherPiece> pieces, Stream stream) override;
@@ -23,14 +25,17 @@ class CpuCommunicator final : public Communicator {
 
  private:
   template <class Operation>
-  void run_in_turn(Stream stream, Operation operation) {
+  void run_in_turn(Tag tag, Stream stream, Operation operation) {
     device_.wait(stream, previous_);
-    device_.run(stream, std::move(operation));
+    device_.run(stream, [this, tag = std::move(tag), operation = std::move(operation)] {
+      traced(timeline_, *transport_, tag, [&] { operation(tag); });
+    });
     previous_ = device_.record(stream);
   }
 
   CpuDevice& device_;
   std::shared_ptr<Transport> transport_;
+  Timeline* timeline_;
   Event previous_;
 };
 

@@ -114,6 +114,12 @@ struct Progress {
   std::int64_t micro_batches = 0;  ///< Finished, over all ranks.
 };
 
+/// Local. What Engine::memory() would peak at on rank 0, in a loop that goes forward through the
+/// units and back. It allocates nothing of the model's size, and leaves the report's last three
+/// members empty. Throws InputError if the config cannot hold on these ranks.
+ZERORT_API MemoryReport plan_memory(const Config& config, const Model& model, int ranks,
+                                    int ranks_per_host);
+
 /// Owns a model's weights, gradients and optimizer state, and the traffic between ranks.
 ///
 /// Every call is thread-safe. A malformed local call throws InputError, and the next boundary then

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "memory/profile/page.hpp"
+
+namespace zerort {
+
+struct Context;
+
+/// Carries out `zerort.profile`: records the first steps, and writes the page and the trace anew
+/// after each of them.
+///
+/// If any rank names a prefix, all record. Each prefix is written by the first rank that names it.
+class Profiler {
+ public:
+  /// Collective. Throws InputError on every rank if a prefix cannot be written.
+  explicit Profiler(Context& context);
+  Profiler(const Profiler&) = delete;
+  Profiler& operator=(const Profiler&) = delete;
+  /// If no step has ended, each rank writes what it alone has seen.
+  ~Profiler();
+
+  /// Collective.
+  void end_step() {
+    if (on_) publish();
+  }
+
+ private:
+  void publish();
+  /// A failure is a warning, since a report is not worth a run.
+  void write(const std::string& prefix, const std::vector<std::string>& page,
+             const std::vector<std::string>& trace) const;
+  profile::Heading heading() const;
+
+  Context& context_;
+  bool on_ = false;
+  bool writes_ = false;
+  int steps_ = 0;
+};
+
+}  // namespace zerort

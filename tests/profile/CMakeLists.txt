@@ -1,0 +1,1 @@
+zerort_add_tests(profile LIBRARIES zerort_internal PROGRAMS memory_profile zerort_cli)
