@@ -26,6 +26,7 @@ void Link::run(const Tag& tag, std::uint64_t signature, const std::function<void
   if (mpi_has_ended()) fail<CommunicationError>("{} cannot run: MPI has been finalised", tag);
   tag_ = &tag;
   try {
+    if (cancelled_) fail<CommunicationError>("{} was cancelled", tag);
     meet(signature);
     operation();
     ++operations_;

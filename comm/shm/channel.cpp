@@ -23,6 +23,9 @@ constexpr std::uint32_t kGenerationBits = 0x7FFF0000;
 constexpr std::uint32_t kBrokenBit = 0x80000000;
 
 constexpr int kSpins = 256;
+/// Ranks drift this far apart within a round, and one that yields may lose its core for a whole
+/// time slice.
+constexpr auto kPauseFor = 100us;
 constexpr auto kYieldFor = 500us;
 /// How often a sleeping rank looks for dead peers.
 constexpr timespec kNap = {0, 20'000'000};
@@ -74,6 +77,10 @@ void Channel::begin(const Tag& tag, std::uint64_t signature) {
   signature_ = signature;
   first_meeting_ = true;
   if ((shared_->gate & kBrokenBit) != 0) throw_failure();
+  if (seat(rank_).leaving) {
+    break_off({});
+    fail<CommunicationError>("{} was cancelled", tag);
+  }
   char* text = outbox().tag;
   text[tag.copy(text, sizeof Post::tag - 1)] = '\0';
 }
@@ -136,7 +143,7 @@ void Channel::wait_for_others(std::uint32_t generation) {
   while (!passed(generation)) {
     const Seconds waited = Clock::now() - start;
     if (waited < kYieldFor) {
-      std::this_thread::yield();
+      spin&& waited < kPauseFor ? hwy::Pause() : std::this_thread::yield();
       continue;
     }
     // Only between operations: within one, a peer may be using this rank's memory.

@@ -65,8 +65,7 @@ ShmTransport::ShmTransport(std::shared_ptr<Membership> membership, std::vector<i
 
 void ShmTransport::reduce_scatter(const Tag& tag, std::span<const ReducePiece> pieces) {
   channel_.begin(tag, signature_of(tag, pieces));
-  const std::int64_t lane = Post::kStagingBytes / size() / kAlignment * kAlignment;
-  std::vector<Round> rounds = cut(pieces, lane);
+  std::vector<Round> rounds = cut(pieces, lane_bytes());
   if (rounds.size() > 1) {
     const bool in_place = std::all_of(pieces.begin(), pieces.end(), [&](const ReducePiece& piece) {
       return piece.owner == rank() || reachable(piece.source);
@@ -74,7 +73,7 @@ void ShmTransport::reduce_scatter(const Tag& tag, std::span<const ReducePiece> p
     if (channel_.all_agree(in_place)) rounds = cut(pieces, kUnlimited);
   }
   for (const Round& round : rounds) {
-    offer_terms(pieces, round, lane);
+    offer_terms(pieces, round);
     channel_.meet();
     add_terms(pieces, round);
   }
@@ -98,9 +97,7 @@ void ShmTransport::all_reduce(const Tag& tag, void* values, DType type, std::int
   if (bytes_of(type, count) * (size() - 1) <= kOneShotBytes && size() > 1) {
     return all_reduce_in_one_shot(tag, values, type, count);
   }
-  const TwoShots shots(values, type, count, size());
-  reduce_scatter(tag, shots.reduce);
-  all_gather(tag, shots.gather);
+  all_reduce_in_two_shots(tag, values, type, count);
 }
 
 std::shared_ptr<ShmTransport> ShmTransport::split_host(int color, int key) {
@@ -142,8 +139,7 @@ bool ShmTransport::reachable(const void* address) const {
   return address == nullptr || segment().contains(address);
 }
 
-void ShmTransport::offer_terms(std::span<const ReducePiece> pieces, const Round& round,
-                               std::int64_t lane) {
+void ShmTransport::offer_terms(std::span<const ReducePiece> pieces, const Round& round) {
   Post& outbox = channel_.outbox();
   for (std::size_t i = 0; i < round.size(); ++i) {
     const Slice& slice = round[i];
@@ -151,7 +147,7 @@ void ShmTransport::offer_terms(std::span<const ReducePiece> pieces, const Round&
     if (piece.owner == rank()) continue;
     const void* terms = advance(piece.source, piece.type, slice.begin);
     if (!reachable(terms)) {
-      terms = std::memcpy(outbox.staging + piece.owner * lane + slice.staged_at, terms,
+      terms = std::memcpy(outbox.staging + piece.owner * lane_bytes() + slice.staged_at, terms,
                           bytes_of(piece.type, slice.count));
     }
     outbox.addresses[i] = terms == nullptr ? 0 : segment().offset_of(terms);
@@ -248,6 +244,22 @@ void ShmTransport::all_reduce_in_one_shot(const Tag& tag, void* values, DType ty
   for (int peer = 0; peer < size(); ++peer) sources[peer] = channel_.post(peer).staging;
   const StrictFloats strict;
   cpu::accumulate(sources, type, whole.sum, 0, count);
+}
+
+// The steps of reduce_scatter() and all_gather(), taken by turns, so that a round's sums are still
+// in cache when they are gathered.
+void ShmTransport::all_reduce_in_two_shots(const Tag& tag, void* values, DType type,
+                                           std::int64_t count) {
+  const TwoShots shots(values, type, count, size());
+  channel_.begin(tag, signature_of(tag, shots.reduce));
+  const bool in_place = channel_.all_agree(size() == 1 || reachable(values));
+  for (const Round& round : cut<ReducePiece>(shots.reduce, lane_bytes())) {
+    offer_terms(shots.reduce, round);
+    channel_.meet();
+    add_terms(shots.reduce, round);
+    in_place ? push(shots.gather, round) : stage(shots.gather, round);
+  }
+  if (in_place) channel_.meet();  // Peers may be writing this rank's values until here.
 }
 
 }  // namespace zerort

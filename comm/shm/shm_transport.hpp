@@ -45,6 +45,10 @@ class ShmTransport final : public Transport {
   Seconds time_waiting() const override { return channel_.time_waiting(); }
   std::int64_t network_bytes() const override { return 0; }
 
+  /// The two ways that all_reduce() chooses between. One shot must fit a staging area.
+  void all_reduce_in_one_shot(const Tag& tag, void* values, DType type, std::int64_t count);
+  void all_reduce_in_two_shots(const Tag& tag, void* values, DType type, std::int64_t count);
+
   /// For a transport that joins this host to others.
   std::shared_ptr<ShmTransport> split_host(int color, int key);
   Channel& channel() { return channel_; }
@@ -58,11 +62,11 @@ class ShmTransport final : public Transport {
   std::vector<Round> cut(std::span<const Piece> pieces, std::int64_t bytes_per_owner) const {
     return cut_into_rounds(pieces, size(), {bytes_per_owner, Post::kMostAddresses / size()});
   }
-  void offer_terms(std::span<const ReducePiece> pieces, const Round& round, std::int64_t lane);
+  void offer_terms(std::span<const ReducePiece> pieces, const Round& round);
   void add_terms(std::span<const ReducePiece> pieces, const Round& round);
   void push(std::span<const GatherPiece> pieces, const Round& round);
   void stage(std::span<const GatherPiece> pieces, const Round& round);
-  void all_reduce_in_one_shot(const Tag& tag, void* values, DType type, std::int64_t count);
+  std::int64_t lane_bytes() const { return Post::kStagingBytes / size() / kAlignment * kAlignment; }
 
   Channel channel_;
   int threads_ = 1;

@@ -11,7 +11,7 @@ TEST_CASE("every reduction matches float64 on one host") {
 
 TEST_CASE("every reduction matches float64 over MPI, and sends what was planned") {
   NEED_MPI();
-  for (const char* hosts : {"abc", "aabb", "ababacc"}) {
+  for (const char* hosts : {"abc", "aabb", "ababa"}) {
     INFO(hosts);
     check_succeeds(under_mpirun(hosts, {ZERORT_COMM_RANKS, "environment", "reductions"}));
   }

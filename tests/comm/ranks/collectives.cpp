@@ -259,8 +259,8 @@ void check_consensus(Transport& transport) {
 }  // namespace
 
 void check_collectives(World& world) {
-  // The last takes several rounds of any staging area.
-  constexpr std::int64_t kLarge = 300'007;
+  // As FP32, or twice over as BF16, it is more than any round holds.
+  constexpr std::int64_t kLarge = 140'009;
   Transport& transport = *WorldState::of(world).transport;
   for (const Place place : {Place::staged, Place::in_place, Place::mixed}) {
     for (const std::int64_t count : {0, 1, 7, 257, 4099}) {

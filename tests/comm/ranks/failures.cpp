@@ -91,12 +91,21 @@ void check_dropped_request(const World& world) {
                                    {trial.culprit ? "cancelled" : trial.name + " left"});
 }
 
+/// Even if its peers are waiting for it already, so that it need not wait itself.
+void check_cancelled(const World& world) {
+  Trial trial(world);
+  Transport& transport = *WorldState::of(*trial.group).transport;
+  if (trial.culprit) transport.cancel();
+  expect_error<CommunicationError>([&] { transport.barrier("a barrier"); },
+                                   {trial.culprit ? "cancelled" : trial.name + " left"});
+}
+
 }  // namespace
 
 void check_failures(World& world) {
   if (world.size() == 1) return;
   for (const auto check : {check_other_operation, check_timeout, check_departure,
-                           check_bad_arguments, check_dropped_request}) {
+                           check_bad_arguments, check_dropped_request, check_cancelled}) {
     check(world);
     world.barrier();
   }
