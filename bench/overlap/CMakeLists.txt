@@ -1,0 +1,2 @@
+zerort_add_program(bench_overlap SOURCES main.cpp LIBRARIES zerort_example_common zerort::eigen)
+target_compile_definitions(bench_overlap PRIVATE EIGEN_DONT_PARALLELIZE)
