@@ -1,0 +1,19 @@
+#include <filesystem>
+
+#include "tests/comm/jobs.hpp"
+
+namespace zerort::test {
+
+TEST_CASE("MPI trains gpt on two network namespaces as on one host, with the planned traffic") {
+  NEED_MPI();
+  if (!std::filesystem::exists(ZERORT_BIN_DIR "/gpt")) SKIP_TEST("the examples were not built");
+  constexpr int kUnavailable = 77;
+  const Finished job =
+      run_to_end({ZERORT_SOURCE_DIR "/scripts/check-two-hosts.sh", "3", "2", ZERORT_BIN_DIR});
+  if (job.code == kUnavailable) SKIP_TEST(job.err);
+  INFO(job.out << job.err);
+  CHECK(job.code == 0);
+  CHECK_HAS(job.out, "ordered has one host's bits");
+}
+
+}  // namespace zerort::test
