@@ -1,0 +1,1 @@
+zerort_add_program(collectives SOURCES main.cpp LIBRARIES zerort::zerort)

@@ -1,0 +1,1 @@
+zerort_add_program(reductions SOURCES main.cpp LIBRARIES zerort_example_common)
