@@ -3,7 +3,9 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "comm/pieces.hpp"
@@ -57,6 +59,9 @@ class Transport {
   virtual void report_error(std::string_view cause) noexcept = 0;
   /// Fails the operation that is waiting for peers to begin, and all later ones.
   virtual void cancel() noexcept = 0;
+  /// What to say if a rank on this host has died, left or cancelled, to one who waits for it in
+  /// something other than a transport.
+  virtual std::optional<std::string> lost_peer(const Tag& during) const = 0;
   virtual Seconds time_waiting() const = 0;
   /// Sent to other hosts by this rank, in all the groups of the job.
   virtual std::int64_t network_bytes() const = 0;

@@ -9,7 +9,12 @@ namespace zerort {
 namespace {
 
 /// A collective whose arguments have been checked, ready for any stream.
-using Collective = std::function<void(Communicator&, Stream)>;
+struct Collective {
+  void issue(Stream stream) const { operation(side.communicator, stream); }
+
+  WorldState::Side& side;
+  std::function<void(Communicator&, Stream)> operation;
+};
 
 Tag tag_for(std::string_view operation, const ConstView& values) {
   return fmt::format("{} of {} {}", operation, values.elements(), name_of(values.type()));
@@ -23,38 +28,51 @@ template <class... Args>
   throw InputError(cause);
 }
 
-void check_view(Transport& transport, std::string_view call, const ConstView& view) {
-  if (view.device() != DeviceKind::cpu) {
-    refuse(transport, "{} was given memory on {}, but this build has only the CPU", call,
-           name_of(view.device()));
-  }
+/// Returns the side of the world that has the view's memory.
+WorldState::Side& check_view(WorldState& world, std::string_view call, const ConstView& view,
+                             Stream stream) {
   if (view.address() == nullptr && view.elements() > 0) {
-    refuse(transport, "{} was given a null address", call);
+    refuse(*world.transport, "{} was given a null address", call);
   }
+  WorldState::Side& side = world.side(view.device());
+  try {
+    side.device.check_stream(stream);
+    if (view.elements() > 0) side.device.check_address(view.address());
+  } catch (const InputError& error) {
+    refuse(*world.transport, "{} cannot take this view on {}: {}", call, name_of(view.device()),
+           error.what());
+  }
+  return side;
 }
 
-void check_parts(Transport& transport, std::string_view call, const ConstView& part,
-                 const ConstView& whole) {
-  check_view(transport, call, part);
-  check_view(transport, call, whole);
+WorldState::Side& check_parts(WorldState& world, std::string_view call, const ConstView& part,
+                              const ConstView& whole, Stream stream) {
+  Transport& transport = *world.transport;
+  if (part.device() != whole.device()) {
+    refuse(transport, "{} has its parts on {} and the whole on {}; they must be on one device",
+           call, name_of(part.device()), name_of(whole.device()));
+  }
   if (part.type() != whole.type() || part.elements() * transport.size() != whole.elements()) {
     refuse(transport, "{} on {} ranks has parts of {} {}, so the whole cannot be {} {}", call,
            transport.size(), part.elements(), name_of(part.type()), whole.elements(),
            name_of(whole.type()));
   }
+  check_view(world, call, part, stream);
+  return check_view(world, call, whole, stream);
 }
 
-Collective prepare_all_reduce(Transport& transport, const View& values) {
-  check_view(transport, "all_reduce()", values);
-  return [values](Communicator& communicator, Stream stream) {
+Collective prepare_all_reduce(WorldState& world, const View& values, Stream caller) {
+  const auto operation = [values](Communicator& communicator, Stream stream) {
     communicator.all_reduce(tag_for("an all-reduce", values), values.address(), values.type(),
                             values.elements(), stream);
   };
+  return {check_view(world, "all_reduce()", values, caller), operation};
 }
 
-Collective prepare_reduce_scatter(Transport& transport, const ConstView& values, const View& mine) {
-  check_parts(transport, "reduce_scatter()", mine, values);
-  return [values, mine, ranks = transport.size()](Communicator& communicator, Stream stream) {
+Collective prepare_reduce_scatter(WorldState& world, const ConstView& values, const View& mine,
+                                  Stream caller) {
+  const int ranks = world.transport->size();
+  const auto operation = [values, mine, ranks](Communicator& communicator, Stream stream) {
     std::vector<ReducePiece> pieces;
     for (int owner = 0; owner < ranks; ++owner) {
       const void* source = advance(values.address(), values.type(), owner * mine.elements());
@@ -63,11 +81,13 @@ Collective prepare_reduce_scatter(Transport& transport, const ConstView& values,
     }
     communicator.reduce_scatter(tag_for("a reduce-scatter", values), std::move(pieces), stream);
   };
+  return {check_parts(world, "reduce_scatter()", mine, values, caller), operation};
 }
 
-Collective prepare_all_gather(Transport& transport, const ConstView& mine, const View& all) {
-  check_parts(transport, "all_gather()", mine, all);
-  return [mine, all, ranks = transport.size()](Communicator& communicator, Stream stream) {
+Collective prepare_all_gather(WorldState& world, const ConstView& mine, const View& all,
+                              Stream caller) {
+  const int ranks = world.transport->size();
+  const auto operation = [mine, all, ranks](Communicator& communicator, Stream stream) {
     std::vector<GatherPiece> pieces;
     for (int owner = 0; owner < ranks; ++owner) {
       void* destination = advance(all.address(), all.type(), owner * mine.elements());
@@ -76,64 +96,52 @@ Collective prepare_all_gather(Transport& transport, const ConstView& mine, const
     }
     communicator.all_gather(tag_for("an all-gather", all), std::move(pieces), stream);
   };
+  return {check_parts(world, "all_gather()", mine, all, caller), operation};
 }
 
-Collective prepare_broadcast(Transport& transport, const View& values, int root) {
-  check_view(transport, "broadcast()", values);
+Collective prepare_broadcast(WorldState& world, const View& values, int root, Stream caller) {
+  Transport& transport = *world.transport;
   if (root < 0 || root >= transport.size()) {
     refuse(transport, "broadcast() from rank {}; the ranks are 0 to {}", root,
            transport.size() - 1);
   }
-  return [values, root](Communicator& communicator, Stream stream) {
+  const auto operation = [values, root](Communicator& communicator, Stream stream) {
     const GatherPiece piece{
         root, values.type(), values.elements(), values.address(), values.address(), values.type()};
     communicator.all_gather(tag_for(fmt::format("rank {}'s broadcast", root), values), {piece},
                             stream);
   };
+  return {check_view(world, "broadcast()", values, caller), operation};
 }
 
 }  // namespace
 
-WorldState::~WorldState() {
-  communicator.cancel();
-  host.shut_down();
-}
-
-World WorldState::wrap(std::shared_ptr<Transport> transport) {
-  return World(std::make_shared<WorldState>(std::move(transport)));
-}
-
-Transport& WorldState::idle_transport() {
-  if (background_) host.synchronize(*background_);
-  return *transport;
-}
-
-Stream WorldState::background_stream() {
-  if (!background_) background_ = host.create_stream("world");
-  return *background_;
-}
-
 struct Request::State {
   State(std::shared_ptr<WorldState> on, const Collective& collective, Stream caller)
-      : world(std::move(on)) {
-    const Stream background = world->background_stream();
-    world->host.order(caller, background);
-    collective(world->communicator, background);
-    done = world->host.record(background);
+      : world(std::move(on)), side(collective.side) {
+    const Stream background = side.background_stream();
+    side.device.order(caller, background);
+    collective.issue(background);
+    done = side.device.record(background);
   }
 
   ~State() {
     if (!done) return;
     // The caller's buffers are about to go, so the collective must be over, one way or the other.
-    if (!world->host.happened(done)) world->communicator.cancel();
     try {
-      world->host.wait({}, done);
+      if (!side.device.is_host()) {
+        side.device.synchronize(side.background_stream());  // Every rank's GPU has it already.
+        return;
+      }
+      if (!side.device.happened(done)) side.communicator.cancel();
+      side.device.wait({}, done);
     } catch (const std::exception& error) {
       world->transport->report_error(error.what());
     }
   }
 
   std::shared_ptr<WorldState> world;
+  WorldState::Side& side;
   Event done;
 };
 
@@ -144,7 +152,7 @@ Request::~Request() = default;
 
 void Request::wait(Stream stream) {
   if (!state_) return;
-  state_->world->host.wait(stream, state_->done);
+  state_->side.device.wait(stream, state_->done);
   state_->done = nullptr;
 }
 
@@ -174,40 +182,40 @@ World World::split(int color, int key) const {
 void World::barrier() const { state_->idle_transport().barrier("a barrier"); }
 
 void World::all_reduce(const View& values, Stream stream) const {
-  prepare_all_reduce(*state_->transport, values)(state_->communicator, stream);
+  prepare_all_reduce(*state_, values, stream).issue(stream);
 }
 
 void World::reduce_scatter(const ConstView& values, const View& mine, Stream stream) const {
-  prepare_reduce_scatter(*state_->transport, values, mine)(state_->communicator, stream);
+  prepare_reduce_scatter(*state_, values, mine, stream).issue(stream);
 }
 
 void World::all_gather(const ConstView& mine, const View& all, Stream stream) const {
-  prepare_all_gather(*state_->transport, mine, all)(state_->communicator, stream);
+  prepare_all_gather(*state_, mine, all, stream).issue(stream);
 }
 
 void World::broadcast(const View& values, int root, Stream stream) const {
-  prepare_broadcast(*state_->transport, values, root)(state_->communicator, stream);
+  prepare_broadcast(*state_, values, root, stream).issue(stream);
 }
 
 Request World::all_reduce_async(const View& values, Stream stream) const {
   return Request(std::make_unique<Request::State>(
-      state_, prepare_all_reduce(*state_->transport, values), stream));
+      state_, prepare_all_reduce(*state_, values, stream), stream));
 }
 
 Request World::reduce_scatter_async(const ConstView& values, const View& mine,
                                     Stream stream) const {
   return Request(std::make_unique<Request::State>(
-      state_, prepare_reduce_scatter(*state_->transport, values, mine), stream));
+      state_, prepare_reduce_scatter(*state_, values, mine, stream), stream));
 }
 
 Request World::all_gather_async(const ConstView& mine, const View& all, Stream stream) const {
   return Request(std::make_unique<Request::State>(
-      state_, prepare_all_gather(*state_->transport, mine, all), stream));
+      state_, prepare_all_gather(*state_, mine, all, stream), stream));
 }
 
 Request World::broadcast_async(const View& values, int root, Stream stream) const {
   return Request(std::make_unique<Request::State>(
-      state_, prepare_broadcast(*state_->transport, values, root), stream));
+      state_, prepare_broadcast(*state_, values, root, stream), stream));
 }
 
 }  // namespace zerort

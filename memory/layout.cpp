@@ -9,6 +9,12 @@ std::optional<DType> kept_if(bool kept, DType type) {
   return kept ? std::optional(type) : std::nullopt;
 }
 
+/// Whether this rank keeps the piece's weights, apart from any master, for stage 3 to gather.
+bool has_shard(const ModelSpec& model, const Plan& plan, const Piece& piece) {
+  return !plan.resident(piece.parameter) && plan.owns(piece) &&
+         (!model.parameters[piece.parameter].trainable() || plan.offload().optimizer);
+}
+
 }  // namespace
 
 Layout::Layout(const Plan& plan, const std::function<std::optional<DType>(const Piece&)>& type_of) {
@@ -30,9 +36,14 @@ StateLayouts::StateLayouts(const ModelSpec& model, const Plan& plan)
       own_weights(plan,
                   [&](const Piece& piece) {
                     const ParameterSpec& spec = model.parameters[piece.parameter];
-                    const bool sharded = !plan.resident(piece.parameter) && !spec.trainable();
-                    return kept_if(spec.local() || (sharded && plan.owns(piece)), spec.type());
+                    const bool shard = has_shard(model, plan, piece) && !plan.offload().weights;
+                    return kept_if(spec.local() || shard, spec.type());
                   }),
+      offloaded_weights(plan,
+                        [&](const Piece& piece) {
+                          return kept_if(has_shard(model, plan, piece) && plan.offload().weights,
+                                         model.parameters[piece.parameter].type());
+                        }),
       sums(plan,
            [&](const Piece& piece) {
              const bool here = plan.owns(piece) || !plan.sharding().gradients;

@@ -34,8 +34,10 @@ struct StateLayouts {
   /// The whole weights of the resident parameters that ranks share. The same on every rank.
   Layout resident_weights;
   /// The weights that only this rank has: rank-local parameters, and its pieces of frozen ones.
-  /// Trainable pieces need none, since they are cast from the master as they are gathered.
+  /// Trainable pieces are cast from the master as they are gathered, unless that is offloaded.
   Layout own_weights;
+  /// Under `offload_param`, the pieces that would be among own_weights.
+  Layout offloaded_weights;
   Layout sums;
   /// The master, and likewise each moment.
   Layout masters;
@@ -53,6 +55,10 @@ class Store {
   T* at(std::size_t piece) const {
     if (!layout_->has(piece)) return nullptr;
     return static_cast<T*>(static_cast<void*>(buffer_.data() + layout_->offset(piece)));
+  }
+  bool contains(const void* address) const {
+    return std::less_equal<>()(data(), address) &&
+           std::less<const void*>()(address, buffer_.data() + bytes());
   }
   void* data() const { return buffer_.data(); }
   std::int64_t bytes() const { return layout_->bytes(); }

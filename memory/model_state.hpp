@@ -6,7 +6,8 @@
 
 namespace zerort {
 
-/// A rank's weights, gradient sums and optimizer state, all in device memory.
+/// A rank's weights, gradient sums and optimizer state: in device memory, or where the plan
+/// offloads them, in pinned memory, which the device's copies and kernels reach too.
 struct ModelState {
   ModelState(const ModelSpec& model, const Plan& plan) : layouts(model, plan) {}
   ModelState(const ModelState&) = delete;
@@ -14,13 +15,15 @@ struct ModelState {
 
   /// The piece's weights in their own type. Null where this rank keeps none.
   void* weights_at(std::size_t piece) const {
-    void* resident = resident_weights.at(piece);
-    return resident != nullptr ? resident : own_weights.at(piece);
+    if (void* resident = resident_weights.at(piece)) return resident;
+    if (void* own = own_weights.at(piece)) return own;
+    return offloaded_weights.at(piece);
   }
 
   StateLayouts layouts;
   Store resident_weights;
   Store own_weights;
+  Store offloaded_weights;
   Store sums;
   Store masters;
   std::vector<Store> moments;

@@ -26,6 +26,8 @@ Plan::Plan(const ModelSpec& model, const ZeroSettings& zero, DeviceKind device, 
     : rank_(rank),
       ranks_(ranks),
       sharding_(zero.stage),
+      offload_{zero.offload_optimizer && device != DeviceKind::cpu,
+               zero.offload_param && device != DeviceKind::cpu},
       bucket_elements_(choose_bucket(zero.reduce_bucket_size, device, ranks)),
       parameters_(model.parameters.size()) {
   if (sharding_.weights) choose_residents(model, zero);

@@ -52,6 +52,12 @@ struct Sharding {
   bool weights;
 };
 
+/// What a GPU leaves in the host's pinned memory.
+struct Offload {
+  bool optimizer;  ///< Masters and moments.
+  bool weights;    ///< Stage 3's shards of the weights.
+};
+
 class Plan {
  public:
   /// `rank` and `ranks` are those of the data-parallel group.
@@ -60,6 +66,7 @@ class Plan {
   int rank() const { return rank_; }
   int ranks() const { return ranks_; }
   const Sharding& sharding() const { return sharding_; }
+  const Offload& offload() const { return offload_; }
   std::int64_t bucket_elements() const { return bucket_elements_; }
 
   const std::vector<Piece>& pieces() const { return pieces_; }
@@ -98,6 +105,7 @@ class Plan {
   int rank_;
   int ranks_;
   Sharding sharding_;
+  Offload offload_;
   std::int64_t bucket_elements_;
   std::vector<Piece> pieces_;
   std::vector<Bucket> buckets_;

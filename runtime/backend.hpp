@@ -22,7 +22,8 @@ struct Backend {
 
 struct BackendOptions {
   DeviceKind device;
-  int local_rank;
+  /// All the ranks, which choose their GPUs together.
+  Transport& ranks;
   int threads;
   /// Whether communication should run beside the caller's work.
   bool overlap;
@@ -30,6 +31,7 @@ struct BackendOptions {
 
 using MakeBackend = std::function<Backend(const BackendOptions&)>;
 
+/// Collective.
 Backend make_backend(const BackendOptions& options);
 
 }  // namespace zerort

@@ -4,6 +4,8 @@
 
 #include "base/fail.hpp"
 #include "comm/world_state.hpp"
+#include "device/cuda/gpu.hpp"
+#include "runtime/what_would_fit.hpp"
 
 namespace zerort {
 namespace {
@@ -38,6 +40,16 @@ Backend agree_on_backend(const Consensus& consensus, const MakeBackend& make,
   return backend;
 }
 
+Buffer allocate_or_advise(const Context& context, std::int64_t bytes) {
+  try {
+    return context.device().allocate(bytes);
+  } catch (const MemoryError& error) {
+    const auto* gpu = dynamic_cast<const Gpu*>(&context.device());
+    if (gpu == nullptr) throw;
+    fail<MemoryError>("{}; {}", error.what(), what_would_fit(context, gpu->free_bytes()));
+  }
+}
+
 }  // namespace
 
 Groups::Groups(const std::shared_ptr<Transport>& everyone, int tensor_size)
@@ -57,9 +69,8 @@ Context::Context(const World& world, const Config& config, const Model& declared
       groups(everyone, settings.tensor_parallel_size),
       overlap(settings.zero.overlap_comm.value_or(settings.device != DeviceKind::cpu ||
                                                   groups.data->spans_hosts())),
-      backend(agree_on_backend(
-          consensus, make,
-          {settings.device, everyone->local_rank(), everyone->threads(), overlap})),
+      backend(agree_on_backend(consensus, make,
+                               {settings.device, *everyone, everyone->threads(), overlap})),
       communicator(backend.connect(groups.data)),
       reduce_stream(device().create_stream("reduce")),
       gather_stream(device().create_stream("gather")),
@@ -107,7 +118,7 @@ void Context::defer(const std::exception_ptr& error) noexcept {
 
 Allocate Context::plain_memory() const {
   return [this](std::int64_t bytes) {
-    if (!options.allocate) return device().allocate(bytes);
+    if (!options.allocate) return allocate_or_advise(*this, bytes);
     Buffer buffer{options.allocate(bytes)};
     if (!buffer.memory) fail<MemoryError>("EngineOptions::allocate returned null");
     if (reinterpret_cast<std::uintptr_t>(buffer.data()) % kAlignment != 0) {

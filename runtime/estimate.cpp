@@ -102,6 +102,7 @@ class Estimator {
     const bool offloaded = !on_cpu_ && settings_.zero.offload_optimizer;
     const std::int64_t masters = layouts_.masters.bytes();
     return {{"weights", weight_bytes()},
+            {"weight shards", layouts_.offloaded_weights.bytes(), true},
             {"masters", masters, offloaded},
             {"moments", masters * moments_of(settings_.optimizer), offloaded},
             {"gradient sums", layouts_.sums.bytes() + GradientNorm(model_, plan_, true).bytes()},

@@ -1,6 +1,7 @@
 // Starting and stopping an engine.
 #include "runtime/runtime.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/fail.hpp"
@@ -30,8 +31,13 @@ Runtime::Runtime(const World& world, const Config& config, const Model& declared
       sums(*this, clock, buffers),
       pass(*this, clock, buffers, sums),
       gatherer(*this),
-      optimizer({settings, model, plan, state, device(), kernels(), *backend.updates, *communicator,
-                 backend.connect, *everyone}),
+      offloaded(plan.offload().optimizer
+                    ? std::make_unique<OffloadedUpdates>(device(), plan, state, *backend.updates,
+                                                         everyone->threads())
+                    : nullptr),
+      optimizer({settings, model, plan, state, device(), kernels(),
+                 offloaded ? *offloaded : *backend.updates, *communicator, backend.connect,
+                 *everyone}),
       loss_scaler(settings.fp16, settings.dtype == DType::f16) {}
 
 Runtime::~Runtime() {
@@ -49,13 +55,17 @@ TimeReport Runtime::time_report() const {
 void Runtime::allocate_and_initialize() {
   const StateLayouts& layouts = state.layouts;
   const Sharding& sharding = plan.sharding();
+  const auto optimizer_memory = [&](const std::string& label) {
+    return offloaded ? host_memory("offloaded " + label) : device_memory(label);
+  };
   consensus.together("the allocation of weights", [&] {
     // At stage 0 every rank updates every weight, so each needs its own.
     state.resident_weights =
         Store(layouts.resident_weights,
               sharding.state ? common_memory("weights") : device_memory("weights"));
     state.own_weights = Store(layouts.own_weights, device_memory("weights"));
-    state.masters = Store(layouts.masters, device_memory("masters"));
+    state.offloaded_weights = Store(layouts.offloaded_weights, host_memory("offloaded weights"));
+    state.masters = Store(layouts.masters, optimizer_memory("masters"));
   });
   initialize_weights(*this);
 
@@ -66,9 +76,15 @@ void Runtime::allocate_and_initialize() {
     norm.allocate(device_memory("gradient sums"), host_memory("gradient sums"));
     optimizer.allocate(device_memory("optimizer buffers"), host_memory("optimizer buffers"));
     for (int i = 0; i < moments_of(settings.optimizer); ++i) {
-      const Store& moment = state.moments.emplace_back(layouts.masters, device_memory("moments"));
-      device().zero(moment.data(), moment.bytes(), reduce_stream);
+      const Store& moment =
+          state.moments.emplace_back(layouts.masters, optimizer_memory("moments"));
+      if (offloaded) {
+        std::fill_n(static_cast<std::byte*>(moment.data()), moment.bytes(), std::byte{0});
+      } else {
+        device().zero(moment.data(), moment.bytes(), reduce_stream);
+      }
     }
+    if (offloaded) offloaded->allocate(host_memory("offload buffers"));
   });
 }
 

@@ -9,6 +9,7 @@
 #include "optimizer/loss_scaler.hpp"
 #include "optimizer/optimizer.hpp"
 #include "runtime/backward_pass.hpp"
+#include "runtime/offloaded_updates.hpp"
 #include "runtime/weight_gatherer.hpp"
 
 namespace zerort {
@@ -45,6 +46,8 @@ struct Runtime : Context, std::enable_shared_from_this<Runtime> {
   GradientSums sums;
   BackwardPass pass;
   WeightGatherer gatherer;
+  /// Null unless the optimizer is offloaded.
+  std::unique_ptr<OffloadedUpdates> offloaded;
   Optimizer optimizer;
   LossScaler loss_scaler;
   std::optional<Verdict> verdict;

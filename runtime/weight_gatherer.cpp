@@ -180,6 +180,12 @@ void WeightGatherer::gather(Bundle& bundle) {
       const Piece& piece = context_.plan.pieces()[index];
       void* destination = advance(bundle.data + places_[parameter].offset, type, piece.offset);
       const void* shard = context_.state.own_weights.at(index);
+      if (const void* offloaded = context_.state.offloaded_weights.at(index)) {
+        // A kernel could read it too, but would keep multiprocessors waiting on the bus.
+        context_.device().copy(destination, offloaded, bytes_of(type, piece.count),
+                               context_.gather_stream);
+        shard = destination;
+      }
       pieces.push_back({piece.owner, type, piece.count, destination,
                         shard != nullptr ? shard : context_.state.masters.at(index),
                         shard != nullptr ? type : DType::f32});

@@ -40,6 +40,9 @@ class MpiTransport final : public Transport {
   void set_threads(int threads) override { host_->set_threads(threads); }
   void report_error(std::string_view cause) noexcept override;
   void cancel() noexcept override;
+  std::optional<std::string> lost_peer(const Tag& during) const override {
+    return host_->lost_peer(during);
+  }
   Seconds time_waiting() const override { return link_.time_waiting() + host_->time_waiting(); }
   std::int64_t network_bytes() const override { return link_.group().job->network_bytes; }
 

@@ -186,6 +186,14 @@ std::optional<std::string> Channel::find_dead(const Tag& tag) const {
   return std::nullopt;
 }
 
+std::optional<std::string> Channel::find_lost(const Tag& tag) const {
+  for (int rank = 0; rank < size(); ++rank) {
+    if (rank == rank_) continue;
+    if (seat(rank).leaving || seat(rank).left) return left_during(tag, suspect(rank));
+  }
+  return find_dead(tag);
+}
+
 std::optional<std::string> Channel::find_trouble(Seconds waited) const {
   if (std::optional<std::string> death = find_dead(*tag_)) return death;
   std::vector<Suspect> late;

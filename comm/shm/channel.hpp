@@ -60,6 +60,8 @@ class Channel {
   void break_off(std::string_view cause) noexcept;
   /// What to say if a rank's process has ended.
   std::optional<std::string> find_dead(const Tag& tag) const;
+  /// The same, or if it has left or cancelled.
+  std::optional<std::string> find_lost(const Tag& tag) const;
   void cancel() noexcept;
   Seconds time_waiting() const { return Seconds(seconds_waiting_.load()); }
 

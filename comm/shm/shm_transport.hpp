@@ -42,6 +42,9 @@ class ShmTransport final : public Transport {
   void set_threads(int threads) override { threads_ = threads; }
   void report_error(std::string_view cause) noexcept override;
   void cancel() noexcept override { channel_.cancel(); }
+  std::optional<std::string> lost_peer(const Tag& during) const override {
+    return channel_.find_lost(during);
+  }
   Seconds time_waiting() const override { return channel_.time_waiting(); }
   std::int64_t network_bytes() const override { return 0; }
 

@@ -27,7 +27,8 @@ struct UpdateStep {
 /// A rule whose step depends on the whole tensor has `direction` in place of `apply`. Kernels store
 /// its moments, put what it returns in the gradient sum, and leave master and weights alone.
 template <class OneRule>
-inline constexpr bool kFindsDirection = requires { &OneRule::template direction<float>; };
+inline constexpr bool kFindsDirection =
+    requires(const OneRule& rule, float value) { rule.direction(value, value, &value); };
 
 /// -1, 0 or 1.
 ZERORT_ARITHMETIC float sign_of(float value) {

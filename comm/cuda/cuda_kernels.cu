@@ -1,0 +1,39 @@
+#include "comm/cuda/cuda_kernels.hpp"
+#include "comm/cuda/team.cuh"
+
+namespace zerort {
+namespace gpu {
+
+template <class Slice>
+__global__ void __launch_bounds__(kTeamWarps* kLanes, 1)
+    run_shot(const __grid_constant__ Shot<Slice> shot) {
+  const CudaTeam team{static_cast<int>(blockIdx.x)};
+  shot.send(team);
+  shot.receive(team);
+}
+
+}  // namespace gpu
+
+void CudaKernels::launch(const gpu::SumKernel& kernel, Stream stream) {
+  gpu::launch_blocks(device_, kernel, stream);
+}
+
+void CudaKernels::launch(const gpu::ConvertKernel& kernel, Stream stream) {
+  gpu::launch_blocks(device_, kernel, stream);
+}
+
+void CudaKernels::launch(const gpu::ExactSumKernel& kernel, Stream stream) {
+  gpu::launch_blocks(device_, kernel, stream);
+}
+
+void CudaKernels::launch(const gpu::Shot<gpu::ReduceSlice>& shot, Stream stream) {
+  gpu::launch_grid(device_, gpu::run_shot<gpu::ReduceSlice>, shot, shot.teams(), gpu::kTeamWarps,
+                   stream);
+}
+
+void CudaKernels::launch(const gpu::Shot<gpu::GatherSlice>& shot, Stream stream) {
+  gpu::launch_grid(device_, gpu::run_shot<gpu::GatherSlice>, shot, shot.teams(), gpu::kTeamWarps,
+                   stream);
+}
+
+}  // namespace zerort

@@ -1,0 +1,111 @@
+#include "comm/cuda/cuda_windows.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <thread>
+#include <tuple>
+
+#include "comm/consensus.hpp"
+
+namespace zerort {
+namespace {
+
+constexpr std::int64_t kPeerInboxBytes = 16 << 20;
+
+struct WindowOffer {
+  bool made = false;
+  pid_t process = 0;
+  char bus_id[32] = {};
+  cudaIpcMemHandle_t handle{};
+};
+
+/// CUDA's memory model orders flags between two GPUs only where their link has native atomics,
+/// which NVLink does and PCIe does not.
+bool well_linked(int gpu, const WindowOffer& offer) {
+  int peer = 0;
+  if (cudaDeviceGetByPCIBusId(&peer, offer.bus_id) != cudaSuccess || peer == gpu) return false;
+  return std::ranges::all_of(
+      std::initializer_list{cudaDevP2PAttrAccessSupported, cudaDevP2PAttrNativeAtomicSupported},
+      [&](cudaDeviceP2PAttr attribute) {
+        int value = 0;
+        return cudaDeviceGetP2PAttribute(&value, attribute, gpu, peer) == cudaSuccess && value != 0;
+      });
+}
+
+Buffer open_window(int gpu, const WindowOffer& offer) {
+  void* data = nullptr;
+  if (offer.process == getpid() || !well_linked(gpu, offer) ||
+      cudaIpcOpenMemHandle(&data, offer.handle, cudaIpcMemLazyEnablePeerAccess) != cudaSuccess) {
+    return {};
+  }
+  return {{data, [gpu](void* mapped) {
+             const CurrentGpu current(gpu);
+             cudaIpcCloseMemHandle(mapped);
+           }}};
+}
+
+/// CUDA forbids freeing memory that another process has mapped, and a destructor cannot ask its
+/// peers. So each counts itself out in shared memory, and frees its window only if all soon have.
+struct Mapping {
+  Mapping(int members, Buffer shared) : ranks(members), counter(std::move(shared)) {}
+  ~Mapping() {
+    opened.clear();
+    ++closed();
+    for (int naps = 0; naps < 1000 && closed() < ranks; ++naps) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    if (closed() < ranks) std::ignore = own.release();  // It goes with the process.
+  }
+  std::atomic_ref<int> closed() const {
+    return std::atomic_ref(*reinterpret_cast<int*>(counter.data()));
+  }
+
+  int ranks;
+  Buffer counter;
+  std::unique_ptr<Buffer> own = std::make_unique<Buffer>();
+  std::vector<Buffer> opened;
+};
+
+}  // namespace
+
+std::optional<PeerWindows> map_peer_windows(CudaDevice& device, Transport& transport) {
+  const int ranks = transport.size();
+  if (ranks > gpu::kMostPeers || transport.spans_hosts()) return std::nullopt;
+  const Tag tag = "the mapping of the GPUs' memory";
+  const Consensus consensus(transport);
+  const CurrentGpu current(device.ordinal());
+  const auto mapping = std::make_shared<Mapping>(ranks, transport.allocate_common(kAlignment));
+  if (transport.rank() == 0) mapping->closed() = 0;
+  Buffer& own = *mapping->own;
+  PeerWindows windows{{}, mailbox_bytes(kPeerInboxBytes, ranks)};
+
+  WindowOffer offer{.process = getpid()};
+  consensus.together(tag, [&] {
+    const char* wanted = std::getenv("ZERORT_PEER_MEMORY");
+    if (wanted != nullptr && std::string_view(wanted) == "0") return;
+    own = device.allocate(gpu::Peers::window_bytes(windows.mailbox_bytes, ranks));
+    device.zero(own.data(), gpu::Peers::kFlagBytes, {});
+    device.synchronize({});
+    offer.made =
+        cudaDeviceGetPCIBusId(offer.bus_id, sizeof offer.bus_id, device.ordinal()) == cudaSuccess &&
+        cudaIpcGetMemHandle(&offer.handle, own.data()) == cudaSuccess;
+  });
+  const std::vector<WindowOffer> offers = consensus.gather(tag, offer);
+  if (!std::ranges::all_of(offers, &WindowOffer::made)) return std::nullopt;
+
+  for (int peer = 0; peer < ranks; ++peer) {
+    const Buffer& window =
+        peer == transport.rank()
+            ? own
+            : mapping->opened.emplace_back(open_window(device.ordinal(), offers[peer]));
+    windows.of_rank.push_back({{mapping, window.data()}});
+  }
+  const int mapped = std::ranges::all_of(windows.of_rank, &Buffer::data) ? 1 : 0;
+  if (std::ranges::min(consensus.gather(tag, mapped)) == 0) return std::nullopt;
+  return windows;
+}
+
+}  // namespace zerort

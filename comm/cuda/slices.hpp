@@ -1,0 +1,46 @@
+// A collective moves through buffers of a fixed size, so it is cut into rounds.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "comm/pieces.hpp"
+
+namespace zerort::gpu {
+
+/// The owner of a piece that every rank sums for itself.
+inline constexpr int kEveryone = -1;
+
+/// The part of a piece that one round moves.
+template <class Piece>
+struct Slice : Piece {
+  /// Its offset within a mailbox.
+  std::int64_t staged_at;
+};
+using ReduceSlice = Slice<ReducePiece>;
+using GatherSlice = Slice<GatherPiece>;
+
+/// Where a rank receives a round: one mailbox for each sender.
+struct Inbox {
+  std::byte* data = nullptr;
+  std::int64_t mailbox_bytes = 0;
+  int rank = 0;
+  int ranks = 1;
+
+  ZERORT_ARITHMETIC std::byte* mailbox(int sender) const { return data + sender * mailbox_bytes; }
+};
+
+/// What one owner may have in a round. `bytes` holds at least a block of any type.
+struct RoundLimits {
+  std::int64_t bytes;
+  int slices;
+};
+
+/// The rounds of cut_into_rounds(), each slice with its own addresses, as a kernel needs them.
+template <class Piece>
+std::vector<std::vector<Slice<Piece>>> slice_up(std::span<const Piece> pieces, int ranks,
+                                                RoundLimits limits);
+
+}  // namespace zerort::gpu

@@ -1,0 +1,64 @@
+#include "optimizer/cuda/cuda_matrices.hpp"
+
+#include <cublas_v2.h>
+#include <dlfcn.h>
+
+#include "base/fail.hpp"
+
+namespace zerort {
+namespace {
+
+/// cuBLAS's default arithmetic for FP32 is true FP32, with no TF32.
+class CublasKernels final : public MatrixKernels {
+ public:
+  explicit CublasKernels(int gpu) : gpu_(gpu) {
+    const CurrentGpu current(gpu_);
+    check(find<decltype(cublasCreate_v2)>("cublasCreate_v2")(&handle_));
+  }
+  ~CublasKernels() override {
+    const CurrentGpu current(gpu_);
+    destroy_(handle_);
+  }
+
+  // cuBLAS is column-major, so it is asked for the transpose: right' left'.
+  void multiply(const Product& product, Stream stream) override {
+    const bool left = product.transposed == Product::Transposed::left;
+    const bool right = product.transposed == Product::Transposed::right;
+    const CurrentGpu current(gpu_);
+    check(set_stream_(handle_, cuda_stream(stream)));
+    check(gemm_(handle_, right ? CUBLAS_OP_T : CUBLAS_OP_N, left ? CUBLAS_OP_T : CUBLAS_OP_N,
+                product.columns, product.rows, product.depth, &product.scale, product.right,
+                right ? product.depth : product.columns, product.left,
+                left ? product.rows : product.depth, &product.keep, product.result,
+                product.columns));
+  }
+
+ private:
+  template <class Function>
+  Function* find(const char* name) const {
+    void* function = library_ == nullptr ? nullptr : dlsym(library_, name);
+    if (function == nullptr) fail<Error>("Muon on a GPU needs cuBLAS: {}", dlerror());
+    return reinterpret_cast<Function*>(function);
+  }
+  void check(cublasStatus_t status) const {
+    if (status != CUBLAS_STATUS_SUCCESS) fail<Error>("cuBLAS failed: {}", describe_(status));
+  }
+
+  int gpu_;
+  void* library_ = dlopen(fmt::format("libcublas.so.{}", CUBLAS_VER_MAJOR).c_str(), RTLD_NOW);
+  decltype(&cublasGetStatusString) describe_ =
+      find<decltype(cublasGetStatusString)>("cublasGetStatusString");
+  decltype(&cublasDestroy_v2) destroy_ = find<decltype(cublasDestroy_v2)>("cublasDestroy_v2");
+  decltype(&cublasSetStream_v2) set_stream_ =
+      find<decltype(cublasSetStream_v2)>("cublasSetStream_v2");
+  decltype(&cublasSgemm_v2_64) gemm_ = find<decltype(cublasSgemm_v2_64)>("cublasSgemm_v2_64");
+  cublasHandle_t handle_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<MatrixKernels> open_cublas(const CudaDevice& device) {
+  return std::make_unique<CublasKernels>(device.ordinal());
+}
+
+}  // namespace zerort
