@@ -91,9 +91,10 @@ TEST_CASE("each stage holds no more than its formula") {
   const int stage = GENERATE(0, 1, 2, 3);
   const MemoryReport report = memory_of(8, stage, {kAdam}).back();
   const double bytes_a_parameter[] = {18, 6 + 12 / 2.0, 2 + 16 / 2.0, 16 / 2.0};
-  const auto state =
-      static_cast<double>(report.total.current_bytes - bytes_under(report, "gradient buffers") -
-                          bytes_under(report, "gather buffers"));
+  const auto state = static_cast<double>(
+      report.total.current_bytes - bytes_under(report, "gradient buffers") -
+      bytes_under(report, "gather buffers") - bytes_under(report, "offload buffers") -
+      bytes_under(report, "offloaded weights"));
   CHECK(state <= 1.02 * bytes_a_parameter[stage] * 8 * kLayer);
   CHECK(report.total.peak_bytes == report.total.current_bytes);
 }
@@ -144,7 +145,8 @@ TEST_CASE("evaluation and sampling leave training as it was") {
 
 TEST_CASE("a late gradient is warned of once, and one declared unused holds nothing up") {
   const bool declare = GENERATE(false, true);
-  const Config config = config_for(2, 1, {bucket(1000)});
+  const Config config =
+      config_for(2, 1, {bucket(1000), {"zero_optimization.overlap_comm", "false"}});
   const auto [warnings, live] = on_ranks(1, [&](World& world) {
     std::vector<std::string> log;
     Rig rig(world, config, layers(3), {.log = [&](LogLevel level, std::string_view text) {

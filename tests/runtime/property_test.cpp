@@ -263,7 +263,7 @@ TEST_CASE("the bits do not depend on threads, or on staging tensors larger than 
               kTextbooks[0].json) == alone);
 }
 
-TEST_CASE("the bits do not depend on the instruction set") {
+TEST_CASE("the bits do not depend on the instruction set", "[cpu]") {
   const Problem problem(11);
   for (const Textbook& optimizer : kTextbooks) {
     const Outcome widest = train(problem, {}, optimizer.json);

@@ -5,8 +5,14 @@
 #include <cstring>
 
 #include "runtime/runtime.hpp"
+#include "tests/support/simulated_gpu.hpp"
 
 namespace zerort::test {
+
+std::string_view test_device() {
+  const char* chosen = std::getenv("ZERORT_TEST_DEVICE");
+  return chosen == nullptr ? "cpu" : chosen;
+}
 
 Config config_for(int stage, int micro_batches, const Keys& keys) {
   Config config = Config::parse(R"({
@@ -26,13 +32,30 @@ Config config_for(int stage, int micro_batches, const Keys& keys) {
 Engine start_engine(const World& world, const Config& config, const Model& model,
                     EngineOptions options) {
   if (!options.log) options.log = [](LogLevel, std::string_view) {};
-  return Runtime::start(world, config, model, std::move(options));
+  const std::string_view device = test_device();
+  if (device == "cpu") return Runtime::start(world, config, model, std::move(options));
+
+  options.device = DeviceKind::cuda;
+  Config chosen = config;
+  if (device.ends_with("offload")) {
+    chosen.set("zero_optimization.offload_optimizer.device", "cpu");
+    chosen.set("zero_optimization.offload_param.device", "cpu");
+  }
+  static std::atomic<std::uint64_t> engines = 0;
+  return Runtime::start(
+      world, chosen, model, std::move(options),
+      simulated_backend({.seed = ++engines, .peer_memory = device == "simulated"}));
 }
 
 void put(Engine& engine, const View& view, const Floats& values) {
   std::vector<std::byte> rounded(view.bytes());
   convert(values, View(rounded.data(), view.type(), view.shape()));
   Device& device = Runtime::of(engine).device();
+  if (auto* gpu = dynamic_cast<SimulatedGpu*>(&device)) {
+    // Like a caller's kernel, it has not run yet when the engine hears of it.
+    return gpu->launch(
+        {}, [=] { std::ranges::copy(rounded, static_cast<std::byte*>(view.address())); });
+  }
   device.copy(view.address(), rounded.data(), std::ssize(rounded), {});
   device.synchronize({});
 }

@@ -18,6 +18,10 @@ namespace zerort::test {
 using Floats = std::vector<float>;
 using Keys = std::vector<std::pair<std::string, std::string>>;
 
+/// What engines run on, from ZERORT_TEST_DEVICE: cpu, simulated (a GPU), or simulated-offload,
+/// whose ranks also do without each other's memory.
+std::string_view test_device();
+
 /// BF16, plain SGD at rate 1, no clipping, and at stage 3 nothing kept gathered; then `keys`.
 Config config_for(int stage, int micro_batches, const Keys& keys = {});
 inline const Keys::value_type kAdam{"optimizer", R"({"type": "Adam", "params": {"lr": 0.1}})"};

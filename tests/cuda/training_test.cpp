@@ -1,0 +1,183 @@
+// The engine's use of streams, and offload.
+#include "tests/cuda/training.hpp"
+
+#include <ranges>
+
+#include "runtime/runtime.hpp"
+#include "tests/cuda/mirror.hpp"
+#include "tests/support/scratch.hpp"
+
+namespace zerort::test {
+namespace {
+
+const std::pair<std::string, std::string> kOffloadOptimizer{
+    "zero_optimization.offload_optimizer.device", "cpu"};
+const std::pair<std::string, std::string> kOffloadParam{"zero_optimization.offload_param.device",
+                                                        "cpu"};
+
+Trained on_cpu(const Training& training) {
+  return train_on(DeviceKind::cpu, make_backend, training);
+}
+
+Trained simulated(const Training& training, const SimulatedOptions& options = {}) {
+  return train_on(DeviceKind::cuda, simulated_backend(options), training);
+}
+
+std::vector<Training> every_placement(int ranks) {
+  return {{ranks, 0},
+          {ranks, 1},
+          {ranks, 2},
+          {ranks, 3},
+          {ranks, 3, {{"zero_optimization.overlap_comm", "false"}}},
+          {ranks, 1, {kOffloadOptimizer}},
+          {ranks, 2, {kOffloadOptimizer}},
+          {ranks, 3, {kOffloadOptimizer}},
+          {ranks, 3, {kOffloadParam}},
+          {ranks, 3, {kOffloadOptimizer, kOffloadParam}}};
+}
+
+std::int64_t bytes_under(const Trained& trained, std::string_view label) {
+  const auto use = std::ranges::find(trained.memory.allocated, label, &MemoryUse::label);
+  return use == trained.memory.allocated.end() ? 0 : use->current_bytes;
+}
+
+}  // namespace
+
+TEST_CASE("training gives the CPU's bits in whatever order the streams run") {
+  const int ranks = GENERATE(1, 2, 4);
+  unsigned runs = 0;
+  for (const Training& training : every_placement(ranks)) {
+    const Trained expected = on_cpu(training);
+    for (const bool peer_memory : {true, false}) {
+      CAPTURE(ranks, training.stage, training.keys.size(), peer_memory);
+      CHECK(simulated(training, {.seed = ++runs, .peer_memory = peer_memory}).same_bits(expected));
+    }
+  }
+}
+
+TEST_CASE("on a GPU training gives the CPU's bits", "[gpu]") {
+  NEED_GPU();
+  for (const Training& training : every_placement(1)) {
+    CAPTURE(training.stage, training.keys.size());
+    CHECK(train_on(DeviceKind::cuda, make_backend, training).same_bits(on_cpu(training)));
+  }
+  // cuBLAS rounds in its own order.
+  const Training muon{1, 3, {{"optimizer", R"({"type": "Muon"})"}}};
+  CHECK_THAT(train_on(DeviceKind::cuda, make_backend, muon).masters,
+             Catch::Matchers::Approx(on_cpu(muon).masters).margin(1e-4));
+}
+
+TEST_CASE("every optimizer and reduction gives the same bits with offload as without") {
+  const auto [key, value] =
+      GENERATE(table<std::string, std::string>({{"optimizer", R"({"type": "Lamb"})"},
+                                                {"optimizer", R"({"type": "Muon"})"},
+                                                {"optimizer", R"({"type": "Lion"})"},
+                                                {"optimizer", R"({"type": "Adagrad"})"},
+                                                {"zerort.reduction.algorithm", "hierarchical"},
+                                                {"zerort.reduction.algorithm", "native"}}));
+  CAPTURE(key, value);
+  const Training plain{2, 3, {{key, value}}};
+  const Trained expected = simulated(plain);
+  CHECK(simulated({2, 3, {{key, value}, kOffloadOptimizer, kOffloadParam}}).same_bits(expected));
+  CHECK(expected.norms.back() == Approx(on_cpu(plain).norms.back()).epsilon(0.01));
+}
+
+TEST_CASE("taking away the waits between two streams changes the bits") {
+  const auto [waiting, awaited] =
+      GENERATE(table<std::string, std::string>({{"reduce", "caller"},
+                                                {"caller", "reduce"},
+                                                {"caller", "gather"},
+                                                {"gather", "caller"},
+                                                {"reduce", "offload"}}));
+  const auto ignores = [one = waiting, other = awaited](std::string_view a, std::string_view b) {
+    return a == one && b == other;
+  };
+  const Training training{1, 3, {kOffloadOptimizer}};
+  const Trained expected = on_cpu(training);
+  unsigned seed = 0;
+  while (seed < 40 &&
+         simulated(training, {.seed = seed, .ignores_wait = ignores}).same_bits(expected)) {
+    ++seed;
+  }
+  CAPTURE(waiting, awaited);
+  CHECK(seed < 40);
+}
+
+TEST_CASE("taking away a single wait changes the bits") {
+  const Training training{1, 3};
+  const Trained expected = on_cpu(training);
+  bool noticed = false;
+  for (unsigned seed = 0; seed < 40 && !noticed; ++seed) {
+    // The first scope waits for the resident weights, and then not for its gather.
+    int waits = 0;
+    const auto ignores = [&](std::string_view a, std::string_view b) {
+      return a == "caller" && b == "gather" && ++waits == 2;
+    };
+    noticed = !simulated(training, {.seed = seed, .ignores_wait = ignores}).same_bits(expected);
+  }
+  CHECK(noticed);
+}
+
+TEST_CASE("a steady step allocates nothing and reads back once") {
+  const Trained trained = simulated({2, GENERATE(0, 1, 2, 3)});
+  CHECK(trained.allocations == 0);
+  CHECK(trained.read_backs == 1);
+}
+
+TEST_CASE("offload moves the state off the GPU") {
+  const Trained plain = simulated({2, 3});
+  const Trained optimizer = simulated({2, 3, {kOffloadOptimizer}});
+  const Trained both = simulated({2, 3, {kOffloadOptimizer, kOffloadParam}});
+  for (const std::string label : {"masters", "moments"}) {
+    CHECK(bytes_under(plain, label) > 0);
+    CHECK(bytes_under(optimizer, label) == 0);
+    CHECK(bytes_under(optimizer, "offloaded " + label) == bytes_under(plain, label));
+  }
+  CHECK(bytes_under(both, "weights") == 4 * kAlignment);  // The resident biases.
+  CHECK(bytes_under(both, "offloaded weights") ==
+        bytes_under(optimizer, "weights") - 4 * kAlignment);
+  CHECK(both.allocations == 0);
+}
+
+TEST_CASE("a checkpoint moves between the CPU and a GPU with or without offload") {
+  const Scratch scratch;
+  const std::filesystem::path saved = scratch / "checkpoints";
+  on_cpu({2, 2, {}, saved, 1});
+  simulated({4, 3, {kOffloadOptimizer, kOffloadParam}, saved, 2});
+  simulated({1, 3, {}, saved, 3});
+  CHECK(simulated({2, 2, {kOffloadOptimizer}, saved, 4}).same_bits(on_cpu({.steps = 4})));
+}
+
+TEST_CASE("running out of GPU memory lists what holds it and a setting that does fit") {
+  const auto start_and_step = [](std::int64_t mebibytes, const std::string& zero) {
+    Model model;
+    std::vector<std::pair<Unit, Parameter>> layers;
+    for (int i = 0; i < 16; ++i) {
+      Unit unit = model.add_unit(std::to_string(i));
+      layers.emplace_back(unit, unit.add(std::to_string(i), {1 << 16}));
+    }
+    const Config config = Config::parse(R"({"train_batch_size": 1, "bf16": {"enabled": true},
+      "optimizer": {"type": "AdamW"}, "zerort": {"device": "cuda"}})")
+                              .set("zero_optimization", zero)
+                              .set("zero_optimization.stage3_param_persistence_threshold", "0");
+    return error_of<MemoryError>([&] {
+      Engine engine = Runtime::start(World::from_environment(), config, model,
+                                     {.log = [](LogLevel, std::string_view) {}},
+                                     simulated_backend({.memory_bytes = mebibytes << 20}));
+      for (const auto& [unit, weight] : layers | std::views::reverse) {
+        const Scope scope = engine.backward(unit);
+        engine.gradient_ready(engine.gradient(weight));
+      }
+      engine.step();
+    });
+  };
+  const std::string error = start_and_step(12, R"({"stage": 2})");
+  CHECK_HAS(error, "out of memory for 4.0 MiB of moments: GPU 0 has ");
+  CHECK_HAS(error, "with zero_optimization's stage 3 and offload_optimizer.device cpu.");
+  CHECK_HAS(error, "4.0 MiB of masters");
+  CHECK(start_and_step(12, R"({"stage": 3, "offload_optimizer": {"device": "cpu"}})") ==
+        "(no error)");
+  CHECK_HAS(start_and_step(3, R"({"stage": 2})"), "so it needs more GPUs");
+}
+
+}  // namespace zerort::test
