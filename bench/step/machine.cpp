@@ -9,6 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "common/gpu.hpp"
+
 namespace bench {
 namespace {
 
@@ -52,6 +54,19 @@ double StreamingArrays::bandwidth(const zerort::World& world) const {
     best = std::max(best, streams * static_cast<double>(kStreamedFloats * sizeof(float)) / seconds);
   }
   return best;
+}
+
+double gpu_bandwidth(const zerort::World& world) {
+  constexpr std::size_t kBytes = 512 << 20;
+  constexpr int kCopies = 20;
+  const auto a = example::allocate_on_gpu(kBytes);
+  const auto b = example::allocate_on_gpu(kBytes);
+  const auto copy = [&] {
+    for (int i = 0; i < kCopies; ++i) example::copy_to_gpu(a.get(), b.get(), kBytes);
+    example::wait_for_gpu();
+  };
+  copy();
+  return 2.0 * kCopies * kBytes / seconds_for(world, copy);
 }
 
 std::int64_t proportional_set_size() {

@@ -32,6 +32,9 @@ class StreamingArrays {
   std::shared_ptr<float[]> b_;
 };
 
+/// Collective. Bytes read and written a second by a copy within this rank's GPU.
+double gpu_bandwidth(const zerort::World& world);
+
 /// This process's proportional set size, in which shared pages count by their share.
 std::int64_t proportional_set_size();
 

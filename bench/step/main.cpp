@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <stdexcept>
 
+#include "common/gpu.hpp"
 #include "common/program.hpp"
 #include "machine.hpp"
 #include "reference.hpp"
@@ -87,6 +88,7 @@ double sort_for_median(std::vector<double>& values) {
 
 void run(const Options& options, zerort::World& world, const zerort::Config& config) {
   constexpr double kMebibyte = 1 << 20;
+  const bool on_gpu = config.device() == zerort::DeviceKind::cuda;
   const Table table(config.dtype());
   const Network network(options, table);
   zerort::Engine engine(world, config, network.model);
@@ -96,11 +98,14 @@ void run(const Options& options, zerort::World& world, const zerort::Config& con
   std::vector<double> times;
   // After every step, because a shared machine's bandwidth drifts from one second to the next.
   std::vector<double> bandwidths;
-  std::optional<StreamingArrays> arrays(std::in_place);
+  std::optional<StreamingArrays> arrays;
+  if (!on_gpu) arrays.emplace();
   for (int step = 0; step < options.steps; ++step) {
-    times.push_back(seconds_for(
-        world, [&] { results.push_back(run_step(engine, network, table, counts_tokens)); }));
-    bandwidths.push_back(arrays->bandwidth(world));
+    times.push_back(seconds_for(world, [&] {
+      results.push_back(run_step(engine, network, table, counts_tokens));
+      if (on_gpu) example::wait_for_gpu();
+    }));
+    bandwidths.push_back(on_gpu ? gpu_bandwidth(world) : arrays->bandwidth(world));
   }
   arrays.reset();
   world.barrier();

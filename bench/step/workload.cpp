@@ -4,6 +4,8 @@
 #include <cstring>
 #include <random>
 
+#include "common/gpu.hpp"
+
 namespace bench {
 
 std::vector<TensorShape> gpt2_shapes(int layers, std::int64_t width) {
@@ -45,6 +47,13 @@ void Table::fill(const zerort::View& view, std::size_t tensor, std::int64_t micr
   const std::size_t period_bytes = kPeriod * size_of(view.type());
   const std::byte* from = typed_.data() + start(tensor, micro_batch) * size_of(view.type());
   auto* to = static_cast<std::byte*>(view.address());
+  if (view.device() == zerort::DeviceKind::cuda) {
+    example::copy_to_gpu(to, from, std::min(period_bytes, view.bytes()));
+    for (std::size_t done = period_bytes; done < view.bytes(); done *= 2) {
+      example::copy_to_gpu(to + done, to, std::min(done, view.bytes() - done));
+    }
+    return;
+  }
   for (std::size_t done = 0; done < view.bytes(); done += period_bytes) {
     std::memcpy(to + done, from, std::min(period_bytes, view.bytes() - done));
   }

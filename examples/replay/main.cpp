@@ -48,7 +48,7 @@ void replay(const zerort::World& world, const zerort::Config& config, const Opti
   const Trace trace(options.trace);
   zerort::Model model;
   const std::vector<Layer> layers = declare_layers(model, trace);
-  zerort::Engine engine(world, config, model, {.device = zerort::DeviceKind::cpu});
+  zerort::Engine engine(world, config, model);
   if (!options.load.empty()) zerort::load_checkpoint(engine, options.load);
   std::optional<zerort::Checkpoints> checkpoints;
   if (!options.save.empty()) checkpoints.emplace(engine, options.save);

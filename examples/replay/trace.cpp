@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <charconv>
 
+#include "common/gpu.hpp"
+
 namespace {
 
 const std::string kInit = "init/";
@@ -58,5 +60,8 @@ void Trace::read_gradient(std::int64_t micro_batch, const std::string& name, dou
   std::vector<float> scaled(static_cast<std::size_t>(values.elements()));
   reader_.read(gradient_key(micro_batch, name), scaled);
   for (float& value : scaled) value *= static_cast<float>(loss_scale);
-  zerort::convert(scaled, values);
+  if (values.device() == zerort::DeviceKind::cpu) return zerort::convert(scaled, values);
+  std::vector<std::byte> rounded(values.bytes());
+  zerort::convert(scaled, zerort::View(rounded.data(), values.type(), values.shape()));
+  example::copy_to_gpu(values.address(), rounded.data(), rounded.size());
 }

@@ -1,0 +1,1 @@
+zerort_add_program(bench_cuda SOURCES main.cpp LIBRARIES zerort_internal)

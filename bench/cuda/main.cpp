@@ -1,0 +1,183 @@
+// The GPU's kernels beside its copy bandwidth, or on several ranks its collectives. Each line of
+// output is a name, a number and a unit, between tabs.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <string_view>
+
+#include "base/fail.hpp"
+#include "comm/world_state.hpp"
+#include "runtime/runtime.hpp"
+
+namespace zerort {
+namespace {
+
+constexpr int kTrials = 9;
+
+void report(std::string_view name, double value, std::string_view unit) {
+  fmt::print("{}\t{:.4g}\t{}\n", name, value, unit);
+}
+
+/// The median of what `trial` returns, after one run to warm up.
+template <class Trial>
+double median_of(const Trial& trial) {
+  trial();
+  std::vector<double> times(kTrials);
+  std::ranges::generate(times, trial);
+  std::ranges::sort(times);
+  return times[kTrials / 2];
+}
+
+template <class Work>
+double seconds_on(Device& device, int repeats, const Work& work) {
+  device.synchronize({});
+  const auto start = std::chrono::steady_clock::now();
+  for (int i = 0; i < repeats; ++i) work();
+  device.synchronize({});
+  return Seconds(std::chrono::steady_clock::now() - start).count() / repeats;
+}
+
+/// Ordinary numbers: zeros would take the slow path of a division or a root.
+Buffer filled(Device& device, DType type, std::int64_t count, int phase = 0) {
+  constexpr std::int64_t kPeriod = 4099;
+  std::vector<float> values(std::min(count, kPeriod));
+  for (float& value : values) value = static_cast<float>(1.5 + std::sin(++phase)) / 64;
+  std::vector<std::byte> period(bytes_of(type, std::ssize(values)));
+  convert(values, View(period.data(), type, {std::ssize(values)}));
+  const std::int64_t bytes = bytes_of(type, count);
+  Buffer buffer = device.allocate(bytes);
+  device.copy(buffer.data(), period.data(), std::ssize(period), {});
+  for (std::int64_t done = std::ssize(period); done < bytes; done *= 2) {
+    device.copy(buffer.data() + done, buffer.data(), std::min(done, bytes - done), {});
+  }
+  device.synchronize({});
+  return buffer;
+}
+
+void measure_kernels(const Backend& backend, std::int64_t count) {
+  Device& device = *backend.device;
+  const Buffer halves = filled(device, DType::bf16, count);
+  const Buffer squares = device.allocate(bytes_of(DType::f64, blocks_in(count)));
+  std::vector<Buffer> state(4);
+  for (Buffer& buffer : state) buffer = filled(device, DType::f32, count);
+  const auto floats = [&](int i) { return reinterpret_cast<float*>(state[i].data()); };
+  const auto bandwidth = [&](double bytes_each, const auto& work) {
+    return bytes_each * static_cast<double>(count) /
+           median_of([&] { return seconds_on(device, 10, work); });
+  };
+
+  const double copy = bandwidth(8, [&] { device.copy(floats(0), floats(1), 4 * count, {}); });
+  report("copy", copy / 1e9, "GB/s");
+  const auto compare = [&](std::string_view name, double bytes_each, const auto& work) {
+    report(name, 100 * bandwidth(bytes_each, work) / copy, "% of copy");
+  };
+  const auto add_into = [&](Sum sum) {
+    return
+        [&, sum] { backend.kernels->accumulate({{halves.data(), DType::bf16, count, sum}}, {}); };
+  };
+  auto* const block_squares = reinterpret_cast<double*>(squares.data());
+  compare("accumulate", 10, add_into({floats(0), DType::f32, false}));
+  compare("accumulate with norm", 10, add_into({floats(0), DType::f32, false, block_squares}));
+  compare("sum of squares", 2, add_into({.squares = block_squares}));
+  compare("cast", 6, [&] {
+    backend.kernels->convert({{floats(1), DType::f32, halves.data(), DType::bf16, count}}, {});
+  });
+  const UpdateTask task{floats(0),     floats(1),   {floats(2), floats(3)},
+                        halves.data(), DType::bf16, count};
+  compare("AdamW", 30, [&] { backend.updates->update(rule_for({{}, 100}), 1e-3F, {task}, {}); });
+}
+
+/// GPT-2's tensors, as bench/cuda/torch_step.py has them.
+std::vector<std::int64_t> gpt2_sizes(std::int64_t width) {
+  std::vector<std::int64_t> sizes = {50257 * width, 1024 * width, width, width};
+  for (int layer = 0; layer < 12; ++layer) {
+    for (const std::int64_t times : {3, 1, 4, 4}) sizes.push_back(times * width * width);
+    for (const std::int64_t times : {3, 1, 4, 1, 1, 1, 1, 1}) sizes.push_back(times * width);
+  }
+  return sizes;
+}
+
+/// Engine::step(), once the gradients have been added. A boundary that is forced has had no notice,
+/// and so takes the squares in a pass of its own.
+double step_seconds(const World& world, DeviceKind kind, std::int64_t width, bool forced) {
+  Config config = Config::parse(R"({"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": true},
+    "gradient_clipping": 1, "zero_optimization": {"stage": 2},
+    "optimizer": {"type": "AdamW", "params": {"weight_decay": 0.01}}})");
+  config.set("gradient_accumulation_steps", forced ? "2" : "1");
+  const std::vector<std::int64_t> sizes = gpt2_sizes(width);
+  Model model;
+  Unit unit = model.add_unit("all");
+  std::vector<Parameter> parameters;
+  parameters.reserve(sizes.size());
+  for (const std::int64_t size : sizes) {
+    parameters.push_back(unit.add(std::to_string(parameters.size()), {size}));
+  }
+  Engine engine(world, config, model, {.device = kind, .log = [](LogLevel, std::string_view) {}});
+  Runtime& runtime = Runtime::of(engine);
+  const Buffer gradient = filled(runtime.device(), DType::bf16, std::ranges::max(sizes));
+  return median_of([&] {
+    for (std::size_t i = sizes.size(); i-- > 0;) {
+      engine.gradient_ready(parameters[i], View(gradient.data(), DType::bf16, {sizes[i]}, kind),
+                            {});
+    }
+    runtime.drain();
+    return seconds_on(runtime.device(), 1, [&] { engine.step({.force_boundary = forced}); });
+  });
+}
+
+/// Each size is first checked against the CPU's bits.
+void measure_collectives(const World& world, DeviceKind kind, std::int64_t largest) {
+  Device& device = WorldState::of(world).side(kind).device;
+  for (std::int64_t count = 1 << 10; count <= largest; count *= 32) {
+    const Buffer buffer = filled(device, DType::bf16, count, 1000 * world.rank());
+    const auto download = [&] {
+      std::vector<std::uint16_t> bits(count);
+      device.copy(bits.data(), buffer.data(), 2 * count, {});
+      device.synchronize({});
+      return bits;
+    };
+    const View values(buffer.data(), DType::bf16, {count}, kind);
+    std::vector<std::uint16_t> expected = download();
+    world.all_reduce(View(expected.data(), DType::bf16, {count}));
+    world.all_reduce(values);
+    if (download() != expected) fail<Error>("an all-reduce of {} differs from the CPU's", count);
+    const double seconds =
+        median_of([&] { return seconds_on(device, 5, [&] { world.all_reduce(values); }); });
+    if (world.rank() == 0) {
+      report(fmt::format("all-reduce of {}", format_bytes(2 * count)), seconds * 1e6, "us");
+    }
+  }
+}
+
+void measure(DeviceKind kind) {
+  const World world = World::from_environment();
+  // The CPU is only for trying this program out, so it gets a small share of the work.
+  const bool real = kind == DeviceKind::cuda;
+  if (world.size() > 1) return measure_collectives(world, kind, real ? 1 << 25 : 1 << 15);
+  measure_kernels(make_backend({kind, *WorldState::of(world).transport, world.threads(), false}),
+                  real ? 1 << 27 : 1 << 20);
+  const std::int64_t width = real ? 768 : 16;
+  report("step", step_seconds(world, kind, width, false) * 1e3, "ms");
+  report("step with a pass for the norm", step_seconds(world, kind, width, true) * 1e3, "ms");
+}
+
+}  // namespace
+}  // namespace zerort
+
+int main(int argc, char** argv) {
+  const std::string_view argument = argc > 1 ? argv[1] : "cuda";
+  if (argc > 2 || (argument != "cuda" && argument != "cpu")) {
+    fmt::print(argument == "--help" ? stdout : stderr,
+               "usage: [zerort launch -n N] bench_cuda [cuda|cpu]\n"
+               "Alone it times the kernels and a step; on several ranks, all-reduce.\n");
+    return argument == "--help" ? 0 : 2;
+  }
+  try {
+    zerort::measure(argument == "cuda" ? zerort::DeviceKind::cuda : zerort::DeviceKind::cpu);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "bench_cuda: error: %s\n", error.what());
+    return dynamic_cast<const zerort::InputError*>(&error) != nullptr ? 2 : 1;
+  }
+}
