@@ -42,12 +42,13 @@ Runtime::Runtime(const World& world, const Config& config, const Model& declared
 
 Runtime::~Runtime() {
   communicator->cancel();
+  sums.reduction().cancel();
   device().shut_down();
 }
 
 TimeReport Runtime::time_report() const {
   TimeReport report = times;
-  report.waiting = everyone->time_waiting().count();
+  report.waiting = (everyone->time_waiting() + sums.reduction().time_waiting()).count();
   if (groups.data != everyone) report.waiting += groups.data->time_waiting().count();
   return report;
 }
