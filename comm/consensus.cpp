@@ -44,7 +44,7 @@ std::string_view line_at(std::string_view text, std::size_t position) {
 
 std::vector<std::string> Consensus::gather_text(const Tag& tag, std::string_view mine) const {
   const std::vector<std::int64_t> sizes = gather<std::int64_t>(tag, std::ssize(mine));
-  std::string joined(std::accumulate(sizes.begin(), sizes.end(), std::size_t{0}), '\0');
+  std::string joined(std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0}), '\0');
   if (!joined.empty()) gather_bytes(tag, mine.data(), joined.data(), sizes);
   std::vector<std::string> texts;
   std::size_t start = 0;

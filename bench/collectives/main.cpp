@@ -68,9 +68,7 @@ class Bench {
  private:
   static float* floats(const Buffer& buffer) { return reinterpret_cast<float*>(buffer.data()); }
   static View view(float* values, std::int64_t count) { return {values, DType::f32, {count}}; }
-  static float input(int rank, std::int64_t i) {
-    return static_cast<float>(i & 1023) + 3.0F * rank;
-  }
+  static float input(int rank, std::int64_t i) { return static_cast<float>((i & 1023) + 3 * rank); }
 
   template <class... Args>
   void say(fmt::format_string<Args...> format, Args&&... args) const {

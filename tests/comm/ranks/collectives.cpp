@@ -181,6 +181,7 @@ void check_common_buffer(Transport& transport) {
   shard.fill([&](auto i) { return term_of(transport.rank(), i); });
   auto* all = reinterpret_cast<float*>(common.data());
   std::vector<GatherPiece> pieces;
+  pieces.reserve(transport.size());
   for (int owner = 0; owner < transport.size(); ++owner) {
     pieces.push_back({owner, DType::f32, kEach, all + owner * kEach, shard.data(), DType::f32});
   }
