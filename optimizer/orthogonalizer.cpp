@@ -24,11 +24,12 @@ bool names_an_embedding(std::string name) {
   return name.find("embed") != std::string::npos || name.find("lm_head") != std::string::npos;
 }
 
-/// A matrix X, or this tensor rank's slice of one, as the iteration sees it.
+/// A matrix X, or this tensor rank's slice of one, as the iteration sees it. A convolution's
+/// filters are one row each.
 struct MatrixShape {
   explicit MatrixShape(const ParameterSpec& spec)
       : rows(spec.shape.extents()[0]),
-        columns(spec.shape.extents()[1]),
+        columns(spec.elements() / rows),
         sliced(spec.options.placement == Placement::tensor_sharded),
         // Either Gram matrix gives the same result. The smaller is cheaper, but only the one of the
         // side that is not cut is the sum of the slices' own.
@@ -55,7 +56,8 @@ struct MatrixShape {
 }  // namespace
 
 bool muon_takes(const ParameterSpec& parameter) {
-  return parameter.trainable() && parameter.shape.extents().size() == 2 &&
+  const std::size_t dimensions = parameter.shape.extents().size();
+  return parameter.trainable() && (dimensions == 2 || dimensions == 4) &&
          parameter.elements() > 0 && !names_an_embedding(parameter.name) &&
          std::ranges::none_of(parameter.tied_names, names_an_embedding);
 }
@@ -108,12 +110,15 @@ void Orthogonalizer::orthogonalize(std::vector<Matrix> matrices, Stream stream) 
 }
 
 double Orthogonalizer::step_scale(std::size_t parameter) const {
-  const MatrixShape shape(parts_.model.parameters[parameter]);
-  double tallness = static_cast<double>(shape.rows) / static_cast<double>(shape.columns);
-  if (shape.sliced) {
-    const double slices = parts_.settings.tensor_parallel_size;
-    tallness *= shape.by_columns ? slices : 1 / slices;
-  }
+  const ParameterSpec& spec = parts_.model.parameters[parameter];
+  const auto whole_extent = [&](std::int64_t dimension) {
+    const bool cut = MatrixShape(spec).sliced && spec.options.split_dimension == dimension;
+    return static_cast<double>(spec.shape.extents()[dimension]) *
+           (cut ? parts_.settings.tensor_parallel_size : 1);
+  };
+  // The last two extents, as in DeepSpeed, even of filters.
+  const std::int64_t last = std::ssize(spec.shape.extents()) - 1;
+  const double tallness = whole_extent(last - 1) / whole_extent(last);
   return std::sqrt(std::max(1.0, tallness));
 }
 

@@ -97,14 +97,15 @@ void lamb(ReferenceTensor& x, const Recipe& r, const Doubles& g) {
 }
 
 void muon(ReferenceTensor& x, const Recipe& r, const Doubles& g) {
-  const auto rows = static_cast<std::size_t>(x.rows);
+  const auto rows = static_cast<std::size_t>(x.extents.front());
   Dense update{rows, g.size() / rows};
   for (std::size_t i = 0; i < g.size(); ++i) {
     x.m[i] = r.momentum * x.m[i] + (1 - r.momentum) * g[i];
     update.values[i] = (1 - r.momentum) * g[i] + r.momentum * x.m[i];
   }
   update = newton_schulz(update);
-  const double tallness = static_cast<double>(rows) / static_cast<double>(update.columns);
+  const double tallness =
+      static_cast<double>(x.extents.end()[-2]) / static_cast<double>(x.extents.back());
   for (std::size_t i = 0; i < g.size(); ++i) {
     x.p[i] = x.p[i] * (1 - r.lr * r.weight_decay) -
              r.lr * std::sqrt(std::max(1.0, tallness)) * update.values[i];

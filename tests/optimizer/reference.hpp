@@ -25,8 +25,8 @@ struct Recipe {
 
 struct ReferenceTensor {
   Doubles p;
-  /// Of a matrix, for Muon.
-  std::int64_t rows = 0;
+  /// For Muon.
+  std::vector<std::int64_t> extents = {};
   Doubles m = Doubles(p.size());
   Doubles v = Doubles(p.size());
   int t = 0;

@@ -17,7 +17,8 @@ std::vector<TrialTensor> assorted_tensors() {
           {.name = "square", .shape = {8, 8}, .magnitude = 1e-3},
           {.name = "sometimes", .shape = {9, 60}, .skips = true},
           {.name = "row", .shape = {1, 300}},
-          {.name = "filters", .shape = {4, 3, 5}, .left_to_adam = true},
+          {.name = "filters", .shape = {6, 4, 3, 2}},
+          {.name = "stack", .shape = {4, 3, 5}, .left_to_adam = true},
           {.name = "lm_head", .shape = {30, 9}, .left_to_adam = true}};
 }
 
@@ -78,6 +79,7 @@ TEST_CASE("Lamb and Muon treat the slices of a tensor-sharded parameter as one t
                    {.name = "replicated", .shape = {9, 40}},
                    {.name = "wide by rows", .shape = {12, 30}, .split = 0},
                    {.name = "tall by columns", .shape = {30, 12}, .split = 1},
+                   {.name = "filters", .shape = {5, 6, 3, 2}, .split = 1},
                    {.name = "bias", .shape = {600}, .split = 0, .left_to_adam = true}};
   check_follows_reference(trial, 1, 2, 1);
   check_follows_reference(trial, 2, 0, 2);

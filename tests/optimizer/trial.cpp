@@ -179,7 +179,8 @@ Masters Trial::expected() const {
   std::vector<ReferenceTensor> states;
   states.reserve(tensors.size());
   for (const TrialTensor& tensor : tensors) {
-    states.push_back({initial_values(tensor), tensor.shape.extents()[0]});
+    const auto extents = tensor.shape.extents();
+    states.push_back({initial_values(tensor), {extents.begin(), extents.end()}});
   }
   for (int step = 0; step < kSteps; ++step) {
     double squares = 0;
