@@ -13,6 +13,9 @@ gpus=$(nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 rows=()
 failed=0
 mkdir -p "$logs"
+if [[ -d $root/dependencies ]]; then
+  export LD_LIBRARY_PATH=$root/dependencies/lib/$(uname -m)-linux-gnu${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+fi
 
 row() { rows+=("$(printf '%-52s %-22s %s' "$1" "$2" "${3:-}")"); }
 skip() { row "$1" skipped "$2"; }
@@ -66,7 +69,8 @@ build_all() {
   [[ -z $wheel ]] || options+=("-DNCCL_ROOT=${NCCL_ROOT:-$wheel}")
   [[ -f $build/CTestTestfile.cmake ]] || cmake -S "$root" -B "$build" "${options[@]}" || return
   local targets=(cuda_tests zerort_cli replay bench_cuda bench_step)
-  [[ ! -d $build/examples/cuda_mlp/CMakeFiles/cuda_mlp.dir ]] || targets+=(cuda_mlp)
+  # It is left out where there is no cuBLAS.
+  if [[ -d $build/examples/cuda_mlp/CMakeFiles/cuda_mlp.dir ]]; then targets+=(cuda_mlp); fi
   cmake --build "$build" -j "$(nproc)" --target "${targets[@]}"
 }
 

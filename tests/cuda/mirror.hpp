@@ -77,7 +77,7 @@ class Image {
   float number() {
     const auto bits = static_cast<int>(random_() >> 4);
     const int exponent = bits % 97 == 0 ? -150 : -16 - bits % 23;
-    return std::ldexp(static_cast<float>(bits / 128 - (1 << 19)), exponent);
+    return std::ldexp(static_cast<float>((bits >> 7) - (1 << 19)), exponent);
   }
 
   std::minstd_rand random_;

@@ -97,7 +97,9 @@ class SimulatedUpdates final : public UpdateKernels {
 template <class T>
 std::vector<T> copy_from_all(Transport& transport, const T& mine) {
   std::vector<T> copies;
-  for (const T* each : Consensus(transport).gather("sharing", &mine)) copies.push_back(*each);
+  for (const void* each : Consensus(transport).gather<const void*>("sharing", &mine)) {
+    copies.push_back(*static_cast<const T*>(each));
+  }
   transport.barrier("sharing");
   return copies;
 }
