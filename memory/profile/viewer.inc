@@ -153,7 +153,8 @@ addEventListener('DOMContentLoaded', () => {
     let step = 0, began = axis.start;
     for (const [time, phase, length] of timeline.phases) {
       const x = axis.x(time), right = axis.x(time + length);
-      parts.push(svg('rect', {x, y: bottom + 3, width: right - x, height: BAND, fill: PHASES[phase]},
+      parts.push(svg('rect', {x, y: bottom + 3, width: right - x, height: BAND,
+                              fill: PHASES[phase]},
                      svg('title', {}, `${phase}: ${duration(length)}`)));
       if (phase !== 'update') continue;
       parts.push(svg('text', {x: right, y: bottom + BAND + 16, 'text-anchor': 'end'},
@@ -188,9 +189,10 @@ addEventListener('DOMContentLoaded', () => {
 
   function table() {
     const {ranks} = runs[0];
-    const groups = several ? runs.map(run => [run.title.replace(' gradients', ''), run.ranks])
-                 : ranks.length > 8 ? [['rank 0', [ranks[0]]], ['most on any rank', ranks]]
-                 : ranks.map(rank => [`rank ${rank.rank}`, [rank]]);
+    const groups = several
+        ? runs.map(run => [run.title.replace(/ gradients| at once/g, ''), run.ranks])
+        : ranks.length > 8 ? [['rank 0', [ranks[0]]], ['most on any rank', ranks]]
+        : ranks.map(rank => [`rank ${rank.rank}`, [rank]]);
     const row = label => html('tr', {class: label === 'total' ? 'total' : ''},
         html('td', {}, swatch(COLORS[label]), label),
         ...groups.map(([, members]) => peakOf(members, label))
@@ -199,7 +201,7 @@ addEventListener('DOMContentLoaded', () => {
         html('tr', {}, html('th', {}), ...groups.map(([name]) => html('th', {}, name))),
         ...[...labels, 'total', LIVE, GATHERED].map(row)),
         html('p', {}, 'The last two rows are what was in use of the buffers, and are not added ' +
-                      'to the total. Memory that ranks hold in common counts by a rank’s share.'));
+                      'to the total. What ranks hold in common counts by a rank’s share.'));
   }
 
   for (const run of runs) {
