@@ -121,7 +121,7 @@ def parse_options() -> argparse.Namespace:
     add("--out", type=Path, default=build / "peers", help="gets results.json and peers.svg")
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="which to run")
     add("--keep", action="store_true", help="keep the other peers' results from earlier runs")
-    add("--buckets", nargs="+", type=float, default=[5e6], help="DeepSpeed's; its best counts")
+    add("--buckets", nargs="+", type=float, default=[5e7], help="DeepSpeed's; its best counts")
     add("--steps", type=int, default=3, help="for each run of a peer; its best counts")
     add("--layers", type=int, default=12, help="transformer layers")
     add("--width", type=int, default=768, help="the model's width")
