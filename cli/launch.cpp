@@ -24,10 +24,33 @@ namespace {
 /// between SIGTERM and SIGKILL.
 constexpr std::chrono::seconds kGrace{2};
 
+/// A pipe that only the launcher can write to. When that end closes, however the launcher ends, the
+/// kernel kills the tied process. That reaches a rank that a wrapper script has started.
+class Lifeline {
+ public:
+  Lifeline() {
+    if (pipe2(ends_, O_CLOEXEC) != 0) fail_errno("cannot start a rank");
+    fcntl(ends_[0], F_SETSIG, SIGKILL);
+    fcntl(ends_[0], F_SETFL, O_ASYNC);
+  }
+  ~Lifeline() {
+    close(ends_[1]);
+    close(ends_[0]);
+  }
+  Lifeline(const Lifeline&) = delete;
+  Lifeline& operator=(const Lifeline&) = delete;
+
+  void keep_across_exec() const { fcntl(ends_[0], F_SETFD, 0); }
+  void tie(pid_t process) const { fcntl(ends_[0], F_SETOWN, process); }
+
+ private:
+  int ends_[2] = {};
+};
+
 /// A job's processes, from their start to the last one's end.
 class Job {
  public:
-  explicit Job(int ranks) : segment_(Segment::create(ranks)) {
+  explicit Job(int ranks) : segment_(Segment::create(ranks)), lifelines_(ranks) {
     sigemptyset(&awaited_);
     for (const int number : {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) {
       sigaddset(&awaited_, number);
@@ -68,8 +91,11 @@ class Job {
       const timespec tick{0, 100'000'000};
       siginfo_t cause{};
       const int number = sigtimedwait(&awaited_, &cause, &tick);
-      // A terminal has sent its Ctrl-C to the ranks already.
-      if (number > 0 && number != SIGCHLD && cause.si_code != SI_KERNEL) signal_all(number);
+      // A terminal sends its Ctrl-C to the ranks too, but its hang-up only to the session's leader.
+      const bool ranks_have_it = cause.si_code == SI_KERNEL && number != SIGHUP;
+      if (number > 0 && number != SIGCHLD && !ranks_have_it) signal_all(number);
+      for (int rank = 0; rank < std::ssize(lifelines_); ++rank)
+        lifelines_[rank].tie(joined_as(rank));
       reap();
       end_stragglers();
     }
@@ -83,6 +109,7 @@ class Job {
     if (getppid() != launcher) return;
     sigprocmask(SIG_SETMASK, &original_mask_, nullptr);
     fcntl(segment_->descriptor(), F_SETFD, 0);
+    lifelines_[rank].keep_across_exec();
     setenv(kRankVariable, std::to_string(rank).c_str(), 1);
     setenv(kSizeVariable, std::to_string(segment_->members()).c_str(), 1);
     setenv(kSegmentVariable, std::to_string(segment_->descriptor()).c_str(), 1);
@@ -125,13 +152,21 @@ class Job {
     deadline_ += kGrace;
   }
 
+  /// The process that has joined the job as this rank, or 0. A wrapper's child is not our own.
+  pid_t joined_as(int rank) const { return std::max(segment_->claimant(rank).value_or(0), 0); }
+
+  /// A wrapper is left to wait for its rank, which may have a checkpoint to save.
   void signal_all(int number) const {
-    for (const pid_t process : processes_) {
-      if (process != 0) kill(process, number);
+    for (int rank = 0; rank < std::ssize(processes_); ++rank) {
+      const pid_t joined = joined_as(rank);
+      if (joined != 0) kill(joined, number);
+      if (processes_[rank] != 0 && (joined == 0 || number == SIGKILL))
+        kill(processes_[rank], number);
     }
   }
 
   std::shared_ptr<Segment> segment_;
+  std::vector<Lifeline> lifelines_;
   sigset_t awaited_{};
   sigset_t original_mask_{};
   std::vector<pid_t> processes_;  // By rank; 0 once it has ended.

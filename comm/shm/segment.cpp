@@ -117,13 +117,17 @@ void Segment::claim(int index) const {
   member(index).state = Member::State::present;
 }
 
+std::optional<pid_t> Segment::claimant(int index) const {
+  flock lock = life_lock(index);
+  if (fcntl(descriptor_, F_GETLK, &lock) != 0) return 0;  // Unknown is not dead.
+  return lock.l_type == F_UNLCK ? std::nullopt : std::optional(lock.l_pid);
+}
+
 bool Segment::died(int index) const {
   const Member& peer = member(index);
   if (peer.state != Member::State::present) return peer.state == Member::State::died;
   if (peer.process == getpid()) return false;
-  flock lock = life_lock(index);
-  const bool unlocked = fcntl(descriptor_, F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
-  return unlocked && peer.state != Member::State::left;
+  return !claimant(index) && peer.state != Member::State::left;
 }
 
 bool Segment::contains(const void* address) const {

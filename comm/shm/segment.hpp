@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -57,6 +58,8 @@ class Segment {
   Member& member(int index) const;
   /// Marks this process as the member's, until the process ends.
   void claim(int index) const;
+  /// The other process that has claimed the member, as this one numbers it, while it lives.
+  std::optional<pid_t> claimant(int index) const;
   /// Whether the member's process has ended, even by SIGKILL.
   bool died(int index) const;
 

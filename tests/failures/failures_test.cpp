@@ -93,6 +93,20 @@ TEST_CASE("nothing is left behind when the launcher itself is killed") {
   CHECK(eventually([&] { return all_ended(processes_of(job)); }));
 }
 
+TEST_CASE("ranks behind a wrapper script get the launcher's signals, and end with it") {
+  const int signal = GENERATE(SIGTERM, SIGKILL);
+  const Scratch scratch;
+  Words wrapped = job_in(scratch, {"--steps", "1000000"});
+  wrapped.insert(wrapped.begin(), {"sh", "-c", R"("$@"; exit $?)", "wrapper"});
+  Child job(launched(2, wrapped));
+  REQUIRE(eventually([&] { return processes_of(job).size() == 2; }));
+  // The launcher looks for ranks that have joined ten times a second.
+  std::this_thread::sleep_for(std::chrono::seconds(1));
+  ::kill(job.pid(), signal);
+  CHECK(job.wait() == (signal == SIGTERM ? 0 : 128 + SIGKILL));
+  CHECK(eventually([&] { return all_ended(processes_of(job)); }));
+}
+
 TEST_CASE("a job that is told to stop saves, leaves, and later reaches the same bits") {
   const Scratch unbroken, scratch;
   REQUIRE(run_to_end(job_in(unbroken)).code == 0);
