@@ -54,7 +54,8 @@ class Store {
   template <class T = void>
   T* at(std::size_t piece) const {
     if (!layout_->has(piece)) return nullptr;
-    return static_cast<T*>(static_cast<void*>(buffer_.data() + layout_->offset(piece)));
+    void* address = buffer_.data() + layout_->offset(piece);
+    return static_cast<T*>(address);
   }
   bool contains(const void* address) const {
     return std::less_equal<>()(data(), address) &&

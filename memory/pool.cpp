@@ -35,11 +35,10 @@ void Pool::release(void* data, std::int64_t bytes, Event last_use) {
   bytes = pooled_size(bytes);
   const auto start = reinterpret_cast<std::uintptr_t>(data);
   for (Chunk& chunk : chunks_) {
-    const auto offset =
-        static_cast<std::int64_t>(start - reinterpret_cast<std::uintptr_t>(chunk.buffer.data()));
-    if (offset < 0 || offset >= chunk.bytes) continue;
-    chunk.free.give(offset, bytes);
-    break;
+    if (const auto offset = chunk.offset_of(data)) {
+      chunk.free.give(*offset, bytes);
+      break;
+    }
   }
   if (!last_use) return;
   if (!hazards_.empty() && hazards_.back().end == start && hazards_.back().last_use == last_use) {
@@ -47,6 +46,21 @@ void Pool::release(void* data, std::int64_t bytes, Event last_use) {
   } else {
     hazards_.push_back({start, start + bytes, std::move(last_use)});
   }
+}
+
+std::int64_t Pool::position_of(const void* data) const {
+  std::int64_t before = 0;
+  for (const Chunk& chunk : chunks_) {
+    if (const auto offset = chunk.offset_of(data)) return before + *offset;
+    before += chunk.bytes;
+  }
+  return before;
+}
+
+std::optional<std::int64_t> Pool::Chunk::offset_of(const void* data) const {
+  const auto offset = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(data) -
+                                                reinterpret_cast<std::uintptr_t>(buffer.data()));
+  return offset >= 0 && offset < bytes ? std::optional(offset) : std::nullopt;
 }
 
 std::byte* Pool::place(std::int64_t bytes) {

@@ -21,11 +21,16 @@ class Pool {
   /// The buffer is free once `last_use` has happened.
   void release(void* data, std::int64_t bytes, Event last_use);
 
+  /// Where a buffer lies among all the chunks. Pools that got the same requests agree on it.
+  std::int64_t position_of(const void* data) const;
+
  private:
   struct Chunk {
     Buffer buffer;
     std::int64_t bytes;
     Extents free;
+
+    std::optional<std::int64_t> offset_of(const void* data) const;
   };
   struct Hazard {
     std::uintptr_t start;

@@ -73,12 +73,13 @@ class Estimator {
   }
 
  private:
-  /// Whether the ranks of a host have one copy of the resident weights among them.
+  /// Whether the ranks of a host have one copy of the resident and gathered weights among them.
   bool weights_in_common() const { return on_cpu_ && plan_.sharding().state; }
 
+  int sharers() const { return weights_in_common() ? topology_.ranks / topology_.hosts : 1; }
+
   std::int64_t weight_bytes() const {
-    const int sharers = weights_in_common() ? topology_.ranks / topology_.hosts : 1;
-    return layouts_.resident_weights.bytes() / sharers + layouts_.own_weights.bytes();
+    return layouts_.resident_weights.bytes() / sharers() + layouts_.own_weights.bytes();
   }
 
   std::int64_t reduction_bytes() const {
@@ -107,7 +108,7 @@ class Estimator {
             {"moments", masters * moments_of(settings_.optimizer), offloaded},
             {"gradient sums", layouts_.sums.bytes() + GradientNorm(model_, plan_, true).bytes()},
             {"gradient buffers", rehearse_gradients(settings_, model_, plan_, overlap_)},
-            {"gather buffers", gathers_.pool_bytes},
+            {"gather buffers", gathers_.pool_bytes / sharers()},
             {"reduction buffers", reduction_bytes()},
             {"optimizer buffers", Optimizer::working_bytes(settings_, model_, plan_)}};
   }
@@ -123,7 +124,7 @@ class Estimator {
         elements_where(model_, [](const ParameterSpec& spec) { return spec.trainable(); });
     add(reduction_traffic(settings_, topology_, trainable),
         plan_.sharding().gradients ? rounds : 1);
-    add(gather_traffic(DType::u8, topology_, gathers_.gathered_bytes), rounds);
+    add(weight_traffic(gathers_.gathered_bytes), rounds);
     add(plan_.sharding().state ? new_weights() : gather_traffic(DType::f32, topology_, trainable));
     if (settings_.optimizer.type == OptimizerType::muon) {
       // There and back. Every host is sent each matrix, though only one rank on one takes it.
@@ -142,6 +143,10 @@ class Estimator {
         bytes += bytes_of(spec.type(), spec.elements());
       }
     }
+    return weight_traffic(bytes);
+  }
+
+  Traffic weight_traffic(std::int64_t bytes) const {
     Traffic gather = gather_traffic(DType::u8, topology_, bytes);
     if (weights_in_common()) gather.within_hosts = 0;
     return gather;

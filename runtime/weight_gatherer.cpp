@@ -8,7 +8,7 @@ namespace zerort {
 
 WeightGatherer::WeightGatherer(Context& context)
     : context_(context),
-      pool_(context.device(), context.shared_memory("gather buffers")),
+      pool_(context.device(), [this](std::int64_t bytes) { return grow_pool(bytes); }),
       places_(context.model.parameters.size()),
       unit_bundles_(context.model.units.size() + 1),
       successors_(2 * context.model.units.size()) {
@@ -165,8 +165,18 @@ void WeightGatherer::keep_prefetched(std::vector<std::size_t> bundles) {
   for (const std::size_t index : before) free_if_idle(bundles_[index]);
 }
 
+// Ranks make the same requests, so they can hold the buffers in common: an owner then writes its
+// piece once for its whole host. A gather starts only when all ranks have come to it, and so have
+// closed the scopes that used its place.
+Buffer WeightGatherer::grow_pool(std::int64_t bytes) {
+  // Ranks that are out of step should be told of the gathers that differ, not of an allocation.
+  context_.communicator->all_gather(fetching_->tag, {}, context_.gather_stream);
+  return context_.common_memory("gather buffers")(bytes);
+}
+
 void WeightGatherer::fetch(Bundle& bundle) {
   if (bundle.data != nullptr) return;
+  fetching_ = &bundle;
   bundle.data = pool_.acquire(bundle.bytes, context_.gather_stream);
   context_.ledger.gathered_weights().add(bundle.bytes);
   gather(bundle);
@@ -191,7 +201,9 @@ void WeightGatherer::gather(Bundle& bundle) {
                         shard != nullptr ? type : DType::f32});
     }
   }
-  context_.communicator->all_gather(bundle.tag, std::move(pieces), context_.gather_stream);
+  // Ranks that closed their scopes in different orders would overwrite each other's weights.
+  Tag tag = fmt::format("{} to offset {}", bundle.tag, pool_.position_of(bundle.data));
+  context_.communicator->all_gather(std::move(tag), std::move(pieces), context_.gather_stream);
   bundle.ready = context_.device().record(context_.gather_stream);
 }
 

@@ -54,6 +54,7 @@ class WeightGatherer {
   const std::vector<std::size_t>& bundles_of(std::optional<std::size_t> unit) const;
   std::vector<std::size_t> choose_prefetch(Visit visit);
   void keep_prefetched(std::vector<std::size_t> bundles);
+  Buffer grow_pool(std::int64_t bytes);
   void fetch(Bundle& bundle);
   void gather(Bundle& bundle);
   void free_if_idle(Bundle& bundle);
@@ -66,6 +67,7 @@ class WeightGatherer {
   std::vector<std::vector<std::size_t>> unit_bundles_;  // By unit, and last the whole model's.
   std::vector<std::optional<Visit>> successors_;        // By visit: what followed it last time.
   std::optional<Visit> previous_;
+  const Bundle* fetching_ = nullptr;
   std::vector<std::size_t> prefetched_;
   std::int64_t elements_in_scope_ = 0;
   Event residents_ready_;

@@ -98,8 +98,7 @@ void run(const Options& options, zerort::World& world, const zerort::Config& con
   std::vector<double> times;
   // After every step, because a shared machine's bandwidth drifts from one second to the next.
   std::vector<double> bandwidths;
-  std::optional<StreamingArrays> arrays;
-  if (!on_gpu) arrays.emplace();
+  auto arrays = on_gpu ? nullptr : std::make_unique<StreamingArrays>();
   for (int step = 0; step < options.steps; ++step) {
     times.push_back(seconds_for(world, [&] {
       results.push_back(run_step(engine, network, table, counts_tokens));
