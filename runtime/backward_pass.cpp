@@ -31,6 +31,7 @@ void BackwardPass::drop_loan(std::size_t parameter) {
 
 void BackwardPass::give_loan(std::size_t parameter, Stream stream) {
   check_awaited(parameter);
+  check_not_idle(parameter);
   buffers_.hold_loan(parameter, stream);
   entries_[parameter].lent = false;
   settle(parameter, Status::given);
@@ -40,6 +41,7 @@ void BackwardPass::give(std::size_t parameter, const ConstView& gradient,
                         std::function<void()>& release, Stream stream) {
   check_awaited(parameter);
   check_not_lent(parameter);
+  check_not_idle(parameter);
   const ParameterSpec& spec = context_.model.parameters[parameter];
   const bool flat = gradient.shape() == Shape{spec.elements()};
   if ((gradient.shape() != spec.shape && !flat) || gradient.type() != spec.type() ||
@@ -113,10 +115,6 @@ void BackwardPass::start_step() {
 void BackwardPass::check_awaited(std::size_t parameter) const {
   const ParameterSpec& spec = context_.model.parameters[parameter];
   if (!spec.trainable()) fail("'{}' is frozen, and takes no gradient", spec.name);
-  if (!clock_.micro_batch()) {
-    fail("'{}' was given a gradient in a round where this rank is idle: micro_batch() is empty",
-         spec.name);
-  }
   if (entries_[parameter].status == Status::given) {
     fail(
         "'{}' was given a second gradient in one micro-batch; sum its uses first, and call "
@@ -127,6 +125,14 @@ void BackwardPass::check_awaited(std::size_t parameter) const {
     fail("'{}' was given a gradient after its backward scope closed, or it was declared unused",
          spec.name);
   }
+}
+
+// An idle rank may still borrow: at stage 3, a loan that outlasts its scope must do so on all
+// ranks.
+void BackwardPass::check_not_idle(std::size_t parameter) const {
+  if (clock_.micro_batch()) return;
+  fail("'{}' was given a gradient in a round where this rank is idle: micro_batch() is empty",
+       context_.model.parameters[parameter].name);
 }
 
 void BackwardPass::check_not_lent(std::size_t parameter) const {

@@ -48,6 +48,7 @@ class BackwardPass {
   };
 
   void check_awaited(std::size_t parameter) const;
+  void check_not_idle(std::size_t parameter) const;
   void check_not_lent(std::size_t parameter) const;
   void settle(std::size_t parameter, Status status);
   void issue();

@@ -32,7 +32,10 @@ void BucketQueue::leave(std::size_t parameter) {
 
 void BucketQueue::admit_left() {
   for (const std::size_t bucket : left_) {
-    if (buckets_[bucket].unsettled == 0) admit(bucket);
+    // A gradient is released with its last bucket, which therefore must not overtake its others.
+    const std::size_t first = plan_.buckets()[bucket].parameters.front();
+    const bool in_turn = plan_.buckets_of(first).first == bucket || buckets_[bucket - 1].admitted;
+    if (buckets_[bucket].unsettled == 0 && in_turn) admit(bucket);
   }
   std::erase_if(left_, [&](std::size_t bucket) { return buckets_[bucket].admitted; });
 }

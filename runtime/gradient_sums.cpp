@@ -64,7 +64,7 @@ void GradientSums::reduce(std::size_t bucket) {
                       sum_at(index, clock_.first_round(), squared_)});
   }
   reduction_->reduce(tags_[bucket], std::move(pieces), context_.reduce_stream);
-  // A parameter's buckets become complete in their order.
+  // The queue keeps a parameter's buckets in their order.
   for (const std::size_t parameter : plan.buckets()[bucket].parameters) {
     if (plan.buckets_of(parameter).last == bucket + 1) buffers_.read_last(parameter);
   }

@@ -76,7 +76,8 @@ Tally take_tally(Runtime& runtime) {
     }
   }
   runtime.drain();
-  const Tag tag = fmt::format("the norm of step {}", runtime.clock.progress.steps + 1);
+  const Tag tag = fmt::format("the norm of step {} after {} micro-batches",
+                              runtime.clock.progress.steps + 1, runtime.clock.finished());
   traced(&runtime.timeline, *runtime.everyone, tag, [&] { tally.add_up(*runtime.everyone, tag); });
   return tally;
 }

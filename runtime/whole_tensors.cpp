@@ -115,14 +115,24 @@ void fetch_piece(Runtime& runtime, std::size_t index, Field field, float* values
   }
 }
 
-void gather_pieces(Runtime& runtime, std::size_t parameter, Field field, std::span<float> values) {
+void scale_values(std::span<float> values, double scale) {
+  if (scale == 1) return;
+  for (float& value : values) value *= static_cast<float>(scale);
+}
+
+/// Each owner applies its own `scale`: one that has written a gradient has scaled its sums already.
+void gather_pieces(Runtime& runtime, std::size_t parameter, Field field, std::span<float> values,
+                   double scale = 1) {
   const ParameterSpec& spec = runtime.model.parameters[parameter];
   std::vector<GatherPiece> pieces;
   for (const std::size_t index : runtime.plan.pieces_of(parameter)) {
     const Piece& piece = runtime.plan.pieces()[index];
-    if (runtime.plan.owns(piece)) fetch_piece(runtime, index, field, values.data());
-    float* part = values.data() + piece.offset;
-    pieces.push_back({piece.owner, DType::f32, piece.count, part, part, DType::f32});
+    const std::span<float> part = values.subspan(piece.offset, piece.count);
+    if (runtime.plan.owns(piece)) {
+      fetch_piece(runtime, index, field, values.data());
+      scale_values(part, scale);
+    }
+    pieces.push_back({piece.owner, DType::f32, piece.count, part.data(), part.data(), DType::f32});
   }
   if (!spec.local()) runtime.groups.data->all_gather(access_tag("read", field, spec), pieces);
 }
@@ -141,18 +151,15 @@ void add_up_local_sums(Runtime& runtime, std::size_t parameter, std::span<float>
 }
 
 void read_gradient(Runtime& runtime, std::size_t parameter, std::span<float> values) {
-  double scale = 0;
   if (runtime.verdict) {
-    scale = runtime.verdict->scale;
-    gather_pieces(runtime, parameter, Field::gradient, values);
+    gather_pieces(runtime, parameter, Field::gradient, values, runtime.verdict->scale);
   } else if (runtime.sums.added_here(parameter)) {
-    scale = scale_so_far(runtime);
     add_up_local_sums(runtime, parameter, values);
+    scale_values(values, scale_so_far(runtime));
   } else {
-    scale = scale_so_far(runtime) / runtime.sums.reduction().factor();
-    gather_pieces(runtime, parameter, Field::gradient, values);
+    gather_pieces(runtime, parameter, Field::gradient, values,
+                  scale_so_far(runtime) / runtime.sums.reduction().factor());
   }
-  for (float& value : values) value *= static_cast<float>(scale);
 }
 
 /// The ranks that hold the same values of a shared parameter.

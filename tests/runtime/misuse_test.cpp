@@ -173,6 +173,35 @@ TEST_CASE("ranks that gather differently are all told both operations") {
   }
 }
 
+TEST_CASE("ranks that close their scopes in different orders never overwrite each other") {
+  for (const std::string& error : on_ranks(2, [](World& world) {
+         const Config config = config_for(3, 2, {{"zero_optimization.overlap_comm", "false"}});
+         Rig rig(world, config, {{"a", {600}, "A"}, {"b", {600}, "B"}});
+         return error_of<CommunicationError>([&] {
+           Scope first = rig.engine.forward(rig.units[0]);
+           if (world.rank() == 0) first.close();
+           rig.weights(1);
+           rig.engine.step();
+         });
+       })) {
+    CHECK_HAS(error, "rank 0 is in the gather of unit 'B' to offset 0");
+  }
+}
+
+TEST_CASE("ranks that end a step at different micro-batches never drift apart") {
+  const Config config = config_for(GENERATE(0, 1, 2, 3), 8);
+  for (const std::string& error : on_ranks(2, [&](World& world) {
+         Rig rig(world, config, kPair);
+         return error_of<CommunicationError>([&] {
+           do {
+             rig.give(0, 1);
+           } while (!rig.engine.step({.force_boundary = world.rank() == 0}).boundary);
+         });
+       })) {
+    CHECK_HAS(error, "rank 0 is in the norm of step 1 after 2 micro-batches");
+  }
+}
+
 TEST_CASE("ranks that set different rates never drift apart") {
   for (const std::string& error : on_ranks(2, [](World& world) {
          Rig rig(world, config_for(2, 2), kPair);

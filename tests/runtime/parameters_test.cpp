@@ -29,7 +29,7 @@ TEST_CASE("a tied weight has one state, and one gradient from both of its uses")
            scope.close();
            scope = engine.backward(embedding);
            if (busy) put(engine, loan.view(), Floats(14, get(engine, loan.view())[13] + 2));
-           if (busy) engine.gradient_ready(std::move(loan));
+           if (busy) engine.gradient_ready(std::exchange(loan, {}));
            scope.close();
            result = engine.step();
          }
@@ -48,22 +48,40 @@ TEST_CASE("a tied weight has one state, and one gradient from both of its uses")
 }
 
 TEST_CASE("a loan may stay open over two backward scopes of one unit") {
-  const Config config = config_for(GENERATE(2, 3), 2);
+  const Config config = config_for(GENERATE(2, 3), GENERATE(2, 3));
   for (const Floats& weights : on_ranks(2, [&](World& world) {
          Rig rig(world, config, {{"shared", {600}, "twice"}, {"other", {600}, "once"}});
-         Scope scope = rig.engine.backward(rig.units[0]);
-         Gradient loan = rig.engine.gradient(rig.parameters[0]);
-         scope = rig.engine.backward(rig.units[1]);
-         rig.give(1, 1);
-         scope = rig.engine.backward(rig.units[0]);
-         put(rig.engine, loan.view(), Floats(600, 5));
-         rig.engine.gradient_ready(std::move(loan));
-         scope.close();
-         rig.engine.step();
+         do {
+           const bool busy = rig.engine.micro_batch().has_value();
+           Scope scope = rig.engine.backward(rig.units[0]);
+           Gradient loan = rig.engine.gradient(rig.parameters[0]);
+           scope = rig.engine.backward(rig.units[1]);
+           if (busy) rig.give(1, 1);
+           scope = rig.engine.backward(rig.units[0]);
+           put(rig.engine, loan.view(), Floats(600, 5));
+           if (busy) rig.engine.gradient_ready(std::exchange(loan, {}));
+           loan = {};
+           scope.close();
+         } while (!rig.engine.step().boundary);
          return Floats{rig.read(0)[599], rig.read(1)[0]};
        })) {
     CHECK(weights == Floats{-5, -1});
   }
+}
+
+TEST_CASE("a loan that outlasts its scope loses nothing of the gradients that share its bucket") {
+  const Config config = config_for(GENERATE(2, 3), 1, {bucket(512)});
+  const Floats weights = on_ranks(1, [&](World& world) {
+    Rig rig(world, config, {{"weight", {600}}, {"bias", {8}}});
+    Scope scope = rig.engine.backward(rig.units[0]);
+    Gradient bias = rig.engine.gradient(rig.parameters[1]);
+    rig.give(0, 2);
+    scope.close();
+    rig.engine.gradient_ready(std::move(bias));
+    rig.engine.step();
+    return rig.read(0);
+  })[0];
+  CHECK(farthest_from(weights, -2) == 0);
 }
 
 TEST_CASE("a frozen parameter keeps its values, and costs only its weights") {

@@ -52,6 +52,23 @@ TEST_CASE("an edited gradient gives the bits of a step that had it from the star
   CHECK(run(true) == run(false));
 }
 
+TEST_CASE("one rank's write to a gradient of its own leaves the shared ones as they were") {
+  const Config config = config_for(GENERATE(0, 1, 2, 3), 2);
+  for (const std::vector<Floats>& seen : on_ranks(2, [&](World& world) {
+         Rig rig(
+             world, config,
+             {{"shared", {kSpanning}}, {"own", {1}, "unit", {.placement = Placement::rank_local}}});
+         rig.give(0, ramp(2));
+         rig.engine.finish_gradients();
+         if (world.rank() == 0) rig.engine.write(rig.parameters[1], Field::gradient, Floats{1});
+         const Floats gradient = rig.read(0, Field::gradient);
+         rig.engine.apply();
+         return std::vector{gradient, rig.read(0)};
+       })) {
+    CHECK(seen == std::vector{ramp(2), ramp(-2)});
+  }
+}
+
 TEST_CASE("a written master or moment is what the next step starts from") {
   const int stage = GENERATE(0, 1, 2, 3);
   const Config config = config_for(stage, 3, {{"optimizer.params.momentum", "0.5"}, kOverlap});
