@@ -28,7 +28,7 @@ check_python() {
   local tools=build/lint-venv
   if [[ ! -x $tools/bin/mypy ]]; then
     python3 -m venv $tools
-    $tools/bin/pip install --quiet --disable-pip-version-check 'ruff==0.14.*' 'mypy==1.18.*'
+    $tools/bin/pip install --quiet --disable-pip-version-check 'ruff==0.17.*' 'mypy==2.5.*'
   fi
   git ls-files -z '*.py' | xargs -0 $tools/bin/ruff check
   git ls-files -z '*.py' | xargs -0 $tools/bin/ruff format --check
