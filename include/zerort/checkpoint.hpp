@@ -1,7 +1,7 @@
 // Saving, resuming and exporting. Every rank must see the same files under the paths given here.
 //
-// These calls belong between steps. Whatever goes wrong
-// on one rank is thrown on all, and a file that is refused has changed nothing.
+// These calls belong between steps. Whatever goes wrong on one rank is thrown on all, and a file
+// that is refused has changed nothing.
 #pragma once
 
 #include <atomic>
@@ -49,7 +49,8 @@ class ZERORT_API Checkpoints {
   /// Collective. Returns once this rank's part is copied to host memory, and writes that copy while
   /// training goes on.
   void save_in_background(const ProgramState& state = {});
-  /// Collective. Waits for a background save and throws its error, as each call above does first.
+  /// Collective. Waits for a background save and throws its error, as resume() does first. A save
+  /// waits too, but logs that error as a warning and goes ahead.
   void wait();
 
  private:
@@ -60,6 +61,9 @@ class ZERORT_API Checkpoints {
 
 /// Collective. `path` is a checkpoint, or a directory whose newest complete one is meant. It may
 /// have been saved at any number of ranks, stage, bucket size and device.
+///
+/// Call Checkpoints::wait() first if a background save to `path` may be running. This does not wait
+/// for it, so it could take the checkpoint before, or fail as `keep_last` deletes that one.
 ZERORT_API LoadedCheckpoint load_checkpoint(Engine& engine, const std::filesystem::path& path);
 
 /// What to do about a parameter or buffer that a file lacks.
@@ -67,7 +71,7 @@ enum class Missing : std::uint8_t { refuse, keep };
 
 /// Collective. Loads weights and buffers by name, and leaves the optimizer and the step as they
 /// are. `path` is as for load_checkpoint(), or else a safetensors file, an index of several, or a
-/// directory with model.safetensors or its index.
+/// directory with model.safetensors or its index. Nor does this wait for a background save.
 ZERORT_API void load_weights(Engine& engine, const std::filesystem::path& path,
                              Missing missing = Missing::refuse);
 

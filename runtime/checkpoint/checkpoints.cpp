@@ -1,4 +1,5 @@
 // The public calls.
+#include <algorithm>
 #include <future>
 #include <utility>
 
@@ -13,12 +14,21 @@ namespace zerort {
 
 using checkpoint::Holdings;
 
+namespace {
+
+void require_unmoved(bool has_state) {
+  if (!has_state) fail("these Checkpoints have been moved from");
+}
+
+}  // namespace
+
 struct Checkpoints::State {
   std::shared_ptr<Runtime> runtime;
   checkpoint::Destination destination;
 
   // Background saves have a group of their own, since the engine's is busy training.
   std::shared_ptr<Transport> background_group;
+  bool background_group_is_sound = false;
   checkpoint::HostCopy copy;
   std::future<std::vector<std::string>> running;
 
@@ -38,7 +48,28 @@ struct Checkpoints::State {
   }
 
   void wait() {
-    if (running.valid()) report(running.get());
+    if (!running.valid()) return;
+    background_group_is_sound = false;  // Until get() has not thrown.
+    report(running.get());
+    background_group_is_sound = true;
+  }
+
+  /// A failed save makes the next one matter more, so it must not stand in its way.
+  void make_way() {
+    try {
+      wait();
+    } catch (const std::exception& error) {
+      report({fmt::format("an earlier background save failed: {}", error.what())});
+    }
+  }
+
+  /// Collective. A save that timed out has left its group unusable, perhaps on some ranks only.
+  void connect_background_group(const Holdings& holdings) {
+    const std::vector<std::string> states = holdings.consensus().gather_text(
+        "the start of a background save", background_group_is_sound ? "sound" : "unsound");
+    if (std::ranges::count(states, "unsound") == 0) return;
+    background_group = holdings.transport().split(0, 0);
+    background_group_is_sound = true;
   }
 };
 
@@ -60,7 +91,7 @@ Checkpoints& Checkpoints::operator=(Checkpoints&&) noexcept = default;
 Checkpoints::~Checkpoints() = default;
 
 void Checkpoints::wait() {
-  if (!state_) fail("these Checkpoints have been moved from");
+  require_unmoved(state_ != nullptr);
   state_->wait();
 }
 
@@ -73,7 +104,8 @@ std::optional<LoadedCheckpoint> Checkpoints::resume() {
 }
 
 void Checkpoints::save(const ProgramState& state) {
-  wait();
+  require_unmoved(state_ != nullptr);
+  state_->make_way();
   const Holdings holdings(*state_->runtime, "save a checkpoint");
   std::vector<std::byte> staging;
   const auto to_host = [&](const ConstView& values) -> ConstView {
@@ -88,10 +120,11 @@ void Checkpoints::save(const ProgramState& state) {
 }
 
 void Checkpoints::save_in_background(const ProgramState& state) {
-  wait();
+  require_unmoved(state_ != nullptr);
   State& self = *state_;
+  self.make_way();
   const Holdings holdings(*self.runtime, "save a checkpoint in the background");
-  if (!self.background_group) self.background_group = holdings.transport().split(0, 0);
+  self.connect_background_group(holdings);
   checkpoint::Contribution contribution = contribution_of(holdings, state);
   holdings.consensus().together("the copy of a checkpoint",
                                 [&] { detach(contribution, holdings, self.copy); });

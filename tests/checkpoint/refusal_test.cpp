@@ -108,6 +108,31 @@ TEST_CASE("a save within a step is refused, and the step goes on") {
   CHECK(differences(resumed, save_sample(scratch.path(), 1, sample_config(2), 1)) == "");
 }
 
+TEST_CASE("a failed background save is a warning to the next save, which goes ahead") {
+  const bool background = GENERATE(false, true);
+  const Scratch scratch;
+  // No save of step 1 can succeed: a dangling link has its name.
+  std::filesystem::create_symlink("nowhere", scratch / "step-00000001");
+  const auto logs = on_each_rank(2, [&](World& world) {
+    std::string logged;
+    SampleOptions options;
+    options.engine.log = [&](LogLevel level, std::string_view text) {
+      if (level == LogLevel::warning) logged += text;
+    };
+    SampleJob job(world, sample_config(2), options);
+    Checkpoints checkpoints(job.engine(), scratch.path());
+    job.train_to(1);
+    checkpoints.save_in_background();
+    job.train_to(2);
+    background ? checkpoints.save_in_background() : checkpoints.save();
+    checkpoints.wait();
+    return std::string(logged);
+  });
+  CHECK_HAS(logs[0], "an earlier background save failed");
+  CHECK_HAS(logs[0], "step-00000001");
+  CHECK(std::filesystem::exists(scratch / "step-00000002/manifest.json"));
+}
+
 TEST_CASE("a write error on one rank fails the save on all, and the last checkpoint stays whole") {
   const bool background = GENERATE(false, true);
   const Scratch scratch;

@@ -34,3 +34,20 @@ TEST_CASE("gpt saves on SIGTERM and on Ctrl-C, and resumes with the unbroken run
   CHECK(contents_of(scratch / "broken.jsonl") == contents_of(scratch / "unbroken.jsonl"));
   CHECK(names_in(scratch / "broken").size() == 2);
 }
+
+TEST_CASE("gpt goes on after periodic saves fail, and makes its last one") {
+  const Scratch scratch;
+  set_contents(scratch / "config.json", R"({"train_batch_size": 2})");
+  std::filesystem::create_directory(scratch / "saved");
+  // A save cannot take a name that a dangling link has.
+  for (const char* name : {"saved/step-00000002", "saved/step-00000004"}) {
+    std::filesystem::create_symlink("nowhere", scratch / name);
+  }
+  const Finished run =
+      run_to_end(launched(2, {ZERORT_BIN_DIR "/gpt", "--config", scratch / "config.json",
+                              "--steps=5", "--layers=1", "--heads=1", "--width=8", "--context=4",
+                              "--sample=0", "--save-every=2", "--checkpoints", scratch / "saved"}));
+  CHECK(run.code == 0);
+  CHECK_HAS(run.err, "an earlier background save failed");
+  CHECK(std::filesystem::exists(scratch / "saved/step-00000005/manifest.json"));
+}

@@ -23,6 +23,18 @@ std::string describe_batches(const Job& job, const zerort::Engine& engine) {
                      job.context, job.corpus.tokens().size(), job.options.seed);
 }
 
+/// A periodic save is not worth the run: the next one may succeed.
+void save_or_warn(zerort::Checkpoints& checkpoints, const zerort::ProgramState& state,
+                  const zerort::World& world) {
+  try {
+    checkpoints.save_in_background(state);
+  } catch (const zerort::CommunicationError&) {
+    throw;
+  } catch (const zerort::Error& error) {
+    if (world.rank() == 0) fmt::print(stderr, "warning: a save did not start: {}\n", error.what());
+  }
+}
+
 }  // namespace
 
 Keeper::Keeper(const zerort::World& world, const Job& job, zerort::Engine& engine)
@@ -53,7 +65,7 @@ bool Keeper::save_if_due() {
   if (stopping || step == options_.steps) {
     checkpoints_->save(state_);
   } else if (step % options_.steps_per_save() == 0) {
-    checkpoints_->save_in_background(state_);
+    save_or_warn(*checkpoints_, state_, world_);
   }
   if (stopping && world_.rank() == 0) {
     fmt::print("Stopped after step {}, and saved it in {}. The same command resumes.\n", step,
