@@ -19,6 +19,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kStepPrefix = "step-";
+constexpr std::string_view kRankFilePrefix = "rank-";
 constexpr std::string_view kPartial = ".partial";
 constexpr std::string_view kReplaced = ".replaced";
 
@@ -35,6 +36,20 @@ bool is_there(const fs::path& path) {
 }
 
 bool has_manifest(const fs::path& path) { return is_there(path / kManifestName); }
+
+/// A save names its directory only after it has written the manifest, so one with rank files and no
+/// manifest is damaged, and not merely unfinished.
+void refuse_if_manifest_is_lost(const fs::path& path) {
+  if (has_manifest(path)) return;
+  std::error_code error;
+  for (fs::directory_iterator entry(path, error), end; entry != end; entry.increment(error)) {
+    const fs::path name = entry->path().filename();
+    if (name.string().starts_with(kRankFilePrefix) && name.extension() == ".safetensors") {
+      fail("{} is not a complete checkpoint: it has no {}; restore that, or delete the directory",
+           path.string(), kManifestName);
+    }
+  }
+}
 
 /// In order, the steps that have an entry under any of our names. Other entries are the user's.
 std::vector<std::int64_t> steps_in(const fs::path& directory) {
@@ -90,10 +105,13 @@ std::vector<Listed> list_checkpoints(const fs::path& directory) {
 
 std::optional<fs::path> find_checkpoint(const fs::path& path) {
   if (has_manifest(path)) return path;
-  if (is_there(path / file_name(0))) {
-    fail("{} is not a complete checkpoint: it has no {}", path.string(), kManifestName);
-  }
+  refuse_if_manifest_is_lost(path);
   const std::vector<Listed> complete = list_checkpoints(path);
+  for (const std::int64_t step : steps_in(path)) {
+    if (complete.empty() || step >= complete.back().step) {
+      refuse_if_manifest_is_lost(step_path(path, step));
+    }
+  }
   if (complete.empty()) return std::nullopt;
   return complete.back().path;
 }

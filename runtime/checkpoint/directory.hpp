@@ -22,7 +22,8 @@ struct Listed {
 /// The complete checkpoints, oldest first. None if there is no such directory.
 std::vector<Listed> list_checkpoints(const std::filesystem::path& directory);
 
-/// `path` if it is a checkpoint, and otherwise the newest complete one in it.
+/// `path` if it is a checkpoint, and otherwise the newest complete one in it. Throws InputError
+/// sooner than pass over a newer one that has lost its manifest.
 std::optional<std::filesystem::path> find_checkpoint(const std::filesystem::path& path);
 /// The same, but throws InputError if there is none.
 std::filesystem::path require_checkpoint(const std::filesystem::path& path);

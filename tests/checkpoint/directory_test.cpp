@@ -43,6 +43,20 @@ TEST_CASE("a checkpoint without its manifest does not pass for an empty director
   CHECK_HAS(error_of<InputError>([&] { find_checkpoint(scratch.path()); }), "no manifest.json");
 }
 
+TEST_CASE("a step that has lost its manifest is an error, unless a later one is complete") {
+  const Scratch scratch;
+  const auto search = [&] {
+    return error_of<InputError>([&] { find_checkpoint(scratch.path()); });
+  };
+  std::filesystem::create_directory(scratch / "step-00000005");
+  set_contents(scratch / "step-00000005/rank-00001.safetensors", "");
+  CHECK_HAS(search(), "step-00000005 is not a complete checkpoint");
+  Draft(scratch.path(), 4).commit("older");
+  CHECK_HAS(search(), "step-00000005 is not a complete checkpoint");
+  Draft(scratch.path(), 6).commit("newer");
+  CHECK(newest_in(scratch) == "newer");
+}
+
 TEST_CASE("saving a step again leaves a complete checkpoint wherever it is cut short") {
   const Scratch scratch;
   std::string expected = "first";
