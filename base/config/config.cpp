@@ -49,8 +49,17 @@ Config Config::parse(std::string_view text, std::string_view origin) {
 }
 
 Config& Config::set(std::string_view key, std::string_view value) {
+  cfg::Assignment assignment = cfg::assignment_of(key, value);
+  // What is set stands for as much as what it replaces did.
+  std::string reach = assignment.path;
+  for (const auto& [path, entry] : source_->given.by_path) {
+    if (cfg::is_within(path, assignment.path) && entry.block.size() < reach.size()) {
+      reach = entry.block;
+    }
+  }
+  for (auto& [path, entry] : assignment.entries.by_path) entry.block = reach;
   auto source = std::make_shared<Source>(*source_);
-  assign(source->given, cfg::assignment_of(key, value));
+  assign(source->given, std::move(assignment));
   source_ = std::move(source);
   return *this;
 }

@@ -193,6 +193,15 @@ bool Entries::has_block(std::string_view block) const {
                              [&](const auto& entry) { return is_within(entry.first, block); });
 }
 
+bool Entries::displace(std::string_view block, std::string_view path) const {
+  const std::string type = fmt::format("{}.type", block);
+  return std::ranges::any_of(by_path, [&](const auto& given) {
+    const std::string& reach = given.second.block;
+    return is_within(given.first, block) &&
+           (reach.empty() || given.first == type || is_within(path, reach));
+  });
+}
+
 Entries entries_of_document(const Node& document, std::string_view origin) {
   Collector collector(origin.empty() ? "config" : origin);
   collector.add_members({}, document);

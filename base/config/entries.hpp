@@ -21,7 +21,8 @@ struct Entry {
   std::string spelling;        ///< The path as written.
   std::string found;           ///< The value as written.
   bool under_alias = false;
-  /// The block that it was supplied with, if any.
+  /// The block that it was supplied with, if any. For what was set, the key or block that it stands
+  /// for; empty if that is the file's entry.
   std::string block;
 
   /// Such as `ds_config.json:7: zero_optimization.stage is 4`.
@@ -35,6 +36,8 @@ struct Entries {
 
   const Entry* find(std::string_view path) const;
   bool has_block(std::string_view block) const;
+  /// Whether these take the place of the key at `path` in a `block` that the program supplies.
+  bool displace(std::string_view block, std::string_view path) const;
 };
 
 /// Throws InputError for a value that its key does not allow.

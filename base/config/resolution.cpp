@@ -63,7 +63,7 @@ class Resolver {
     if (given != nullptr && given->value) {
       resolved.entry = *given;
     } else if (supplied != nullptr && supplied->value &&
-               (resolved.was_auto || !given_.has_block(supplied->block))) {
+               (resolved.was_auto || !given_.displace(supplied->block, key.path))) {
       resolved.entry = *supplied;
       resolved.supplied = true;
     }

@@ -29,7 +29,8 @@ class ZERORT_API Config {
   /// Sets a key or replaces a block, whatever the file says; "null" removes it.
   Config& set(std::string_view key, std::string_view value);
   /// Gives the program's value for a key that the file leaves out or sets to "auto". A whole
-  /// block, such as "optimizer", fills only the "auto" keys of a file that has that block.
+  /// block, such as "optimizer", fills only the "auto" keys of a file that has that block. A
+  /// set() of the block or its type counts as the file's; one of another key changes only that key.
   Config& supply(std::string_view key, std::string_view value);
   /// A key's value as things stand, or else its default; none if it has neither. A string comes
   /// without its quotes.
