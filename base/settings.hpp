@@ -40,6 +40,7 @@ struct OptimizerSettings {
   double momentum = 0;
   double dampening = 0;
   bool nesterov = false;
+  bool maximize = false;
   double max_coeff = 10;
   double min_coeff = 0.01;
   /// Both are set under Muon, whose betas and eps are those of the parameters left to AdamW.
@@ -117,6 +118,10 @@ struct Settings {
   std::optional<std::int64_t> train_batch_size;
   std::optional<std::int64_t> micro_batch_size;
   std::optional<std::int64_t> accumulation_steps;
+  /// How errors begin that only the number of ranks reveals, such as "ds_config.json:7: ". The
+  /// batch's is that of the first of its three sizes that is given.
+  std::string batch_place;
+  std::string tensor_parallel_place;
 
   DType dtype = DType::f32;
   bool immediate_grad_update = true;

@@ -117,7 +117,8 @@ Deliberately unlike DeepSpeed:
   - bf16.immediate_grad_update defaults to true, at every stage.
   - Bucket and prefetch sizes are upper bounds; the engine may pick smaller ones.
   - The program passes gradients of the undivided micro-batch loss; the engine averages.
-  - train_batch_size need not divide by the number of ranks.
+  - Given with the micro-batch size and without gradient_accumulation_steps,
+    train_batch_size need not divide by the number of ranks.
 )");
 }
 

@@ -36,6 +36,7 @@ void Optimizer::allocate(const Allocate& device_memory, const Allocate& host_mem
 }
 
 void Optimizer::update(double gradient_factor, const std::vector<bool>& left_out, Stream stream) {
+  if (parts_.settings.optimizer.maximize) gradient_factor = -gradient_factor;
   // Parameters with the same rule, group and count have the same scalars, and share a launch.
   std::map<std::tuple<OptimizerType, std::size_t, std::int64_t>, std::vector<std::size_t>> launches;
   std::vector<std::size_t> unfinished;

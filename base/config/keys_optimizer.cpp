@@ -89,6 +89,8 @@ constexpr Row kOptimizerRows[] = {
              "The share of the gradient kept out of the momentum.").only_if(rule_is("SGD")),
     honoured("optimizer.params.nesterov", kFlag, "false", kRule<&OptimizerSettings::nesterov>,
              "Use Nesterov's momentum.").only_if(rule_is("SGD")),
+    honoured("optimizer.params.maximize", kFlag, "false", kRule<&OptimizerSettings::maximize>,
+             "Step up the gradient, and not down.").only_if(rule_is("Adam AdamW SGD Adagrad")),
     honoured("optimizer.params.max_coeff", kReal, "10", kRule<&OptimizerSettings::max_coeff>,
              "The largest trust ratio.").only_if(rule_is("Lamb")),
     honoured("optimizer.params.min_coeff", kReal, "0.01", kRule<&OptimizerSettings::min_coeff>,
@@ -99,7 +101,8 @@ constexpr Row kOptimizerRows[] = {
              "The rate of the parameters left to AdamW; lr sets it too.").only_if(rule_is("Muon")),
 
     refused("optimizer.params.amsgrad", kFlag, "false", kOtherRule),
-    refused("optimizer.params.maximize", kFlag, "false", kOtherRule),
+    refused("optimizer.params.maximize", kFlag, "false", kOtherRule)
+        .only_if(rule_is("Lion Lamb Muon")),
     refused("optimizer.params.eps_inside_sqrt", kFlag, "false", kOtherRule),
     refused("optimizer.params.lr_decay", kReal, "0", kOtherRule),
     refused("optimizer.params.initial_accumulator_value", kReal, "0", kOtherRule),

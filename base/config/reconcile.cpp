@@ -157,10 +157,26 @@ void reconcile_schedule(Resolution& config) {
   }
 }
 
+/// Keeps the places of the keys that can be checked only once the ranks are known.
+void record_places(Resolution& config) {
+  const auto place_of_first = [&](std::initializer_list<std::string_view> paths) -> std::string {
+    for (const std::string_view path : paths) {
+      const Resolved& resolved = *config.find(path);
+      if (!resolved.entry) continue;
+      return resolved.entry->place.empty() ? "" : resolved.entry->place + ": ";
+    }
+    return "";
+  };
+  config.settings.batch_place = place_of_first(
+      {"train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"});
+  config.settings.tensor_parallel_place = place_of_first({"tensor_parallel.autotp_size"});
+}
+
 }  // namespace
 
 void reconcile(Resolution& resolution) {
   reconcile_batch_sizes(resolution);
+  record_places(resolution);
   reconcile_precision(resolution);
   reconcile_sharding(resolution);
   reconcile_reduction(resolution);

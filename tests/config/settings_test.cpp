@@ -68,6 +68,42 @@ TEST_CASE("a supplied optimizer serves a file with none, and otherwise fills onl
   CHECK(own.weight_decay == 0);
 }
 
+TEST_CASE("setting one key of a supplied block keeps the rest of it") {
+  const auto after_set = [](std::string_view file, std::string_view key, std::string_view value) {
+    Config config = Config::parse(file).set(key, value);
+    config.supply("optimizer", "{type: 'SGD', params: {lr: 0.5, weight_decay: 0.1}}");
+    const OptimizerSettings rule = settings_of(config).optimizer;
+    return std::tuple(rule.type, rule.lr, rule.weight_decay);
+  };
+  using enum OptimizerType;
+  CHECK(after_set("{}", "optimizer.params.lr", "2") == std::tuple(sgd, 2.0, 0.1));
+  CHECK(after_set("{}", "optimizer.params", "{lr: 2}") == std::tuple(sgd, 2.0, 0.0));
+  CHECK(after_set("{}", "optimizer.type", "Adam") == std::tuple(adam, 1e-3, 0.0));
+  CHECK(after_set("{}", "optimizer", "{params: {lr: 2}}") == std::tuple(adamw, 2.0, 0.0));
+  CHECK(after_set("optimizer: {params: {lr: 1}}", "optimizer.params.lr", "2") ==
+        std::tuple(adamw, 2.0, 0.0));
+}
+
+TEST_CASE("an error that only the number of ranks reveals has its file and line") {
+  const auto on_three_ranks = [](std::string_view text) {
+    return error_of<InputError>([&] { resolve_batch(read(text), 3); });
+  };
+  CHECK_HAS(on_three_ranks("train_micro_batch_size_per_gpu: 4\ntrain_batch_size: 30"),
+            "ds.json:2: train_batch_size is 30");
+  CHECK_HAS(on_three_ranks("train_batch_size: 7\ngradient_accumulation_steps: 2"),
+            "ds.json:1: train_batch_size is 7");
+  CHECK_HAS(on_three_ranks("\ntensor_parallel: {autotp_size: 2}"),
+            "ds.json:2: tensor_parallel.autotp_size is 2");
+  const Settings all_three = read(
+      "train_batch_size: 9\ntrain_micro_batch_size_per_gpu: 2\ngradient_accumulation_steps: 2");
+  CHECK_HAS(error_of([&] { resolve_batch(all_three, 3); }), "ds.json:1: train_batch_size is 9");
+  CHECK_HAS(error_of([&] { implied_world_size(all_three); }), "ds.json:1: train_batch_size is 9");
+}
+
+TEST_CASE("maximize is refused for the rules that do not have it") {
+  CHECK_HAS(refusal("optimizer: {type: 'Lion', params: {maximize: true}}"), "which is refused");
+}
+
 TEST_CASE("a value with no default is an error only when an engine starts") {
   Config config =
       Config::parse("scheduler: {type: 'WarmupCosineLR', params: {total_num_steps: 'auto'}}");
@@ -101,7 +137,7 @@ TEST_CASE("a feature that would change the training is refused by name") {
   using Case = std::pair<std::string, std::string>;
   const auto [key, value] = GENERATE(
       Case{"optimizer.type", "OnebitAdam"}, Case{"optimizer.params.amsgrad", "true"},
-      Case{"optimizer.params.maximize", "true"}, Case{"optimizer.params.lr_decay", "0.1"},
+      Case{"optimizer.params.eps_inside_sqrt", "true"}, Case{"optimizer.params.lr_decay", "0.1"},
       Case{"zero_optimization.offload_param.device", "nvme"},
       Case{"zero_optimization.zero_quantized_gradients", "true"},
       Case{"zero_optimization.zenflow", "{}"}, Case{"scheduler.params.last_batch_iteration", "5"});
