@@ -116,10 +116,16 @@ struct Comparison {
     print_bytes("to other hosts",
                 [](const Estimate& stage) { return stage.traffic.between_hosts; });
     fmt::print("\n* is the config's stage. Activations are the model's own, and are left out.\n");
+    if (device == DeviceKind::cpu) {
+      fmt::print(
+          "These are CPU figures: from stage 1 up a host holds one copy of the weights, and\n"
+          "nothing is offloaded. A GPU may need much more: add --set zerort.device=cuda.\n");
+    }
   }
 
-  void print_json() const {
-    std::vector<cfg::JsonLeaf> leaves{{"stage", std::to_string(chosen)}};
+  void print_json(DeviceKind device) const {
+    std::vector<cfg::JsonLeaf> leaves{{"device", fmt::format(R"("{}")", name_of(device))},
+                                      {"stage", std::to_string(chosen)}};
     for (std::size_t number = 0; number < stages.size(); ++number) {
       const Estimate& stage = stages[number];
       const auto add = [&](std::string_view key, const auto& value) {
@@ -174,7 +180,7 @@ void print_plan(const PlanArguments& arguments) {
     comparison.stages[stage] = estimate(settings_at_stage(config, stage), model, cluster);
   }
   for (const std::string& warning : settings.warnings) fmt::print(stderr, "warning: {}\n", warning);
-  if (arguments.json) return comparison.print_json();
+  if (arguments.json) return comparison.print_json(settings.device);
   print_job(settings, cluster, shape);
   comparison.print_table(settings.device);
 }

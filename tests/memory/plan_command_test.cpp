@@ -59,6 +59,17 @@ TEST_CASE("plan counts a host's one copy of the weights on the CPU") {
   CHECK(figures(run, "weights")[2] == 2 * 124439808.0 / 4);
 }
 
+TEST_CASE("plan says when its figures are for the CPU, and how to get a GPU's") {
+  Words options{"--parameters", "1B", "--ranks", "8"};
+  CHECK(run_plan(options).out.find("CPU figures") == std::string::npos);
+  options.insert(options.end(), {"--set", "zerort.device=null"});
+  const Finished on_cpu = run_plan(options);
+  CHECK_HAS(on_cpu.out, "These are CPU figures");
+  CHECK_HAS(on_cpu.out, "--set zerort.device=cuda");
+  options.emplace_back("--json");
+  CHECK_HAS(run_plan(options).out, R"("device": "cpu")");
+}
+
 TEST_CASE("plan's stand-in has the parameters that were asked for, at any size") {
   const double count = GENERATE(1e6, 3e6, 13.8e6, 20e6, 350e6, 70e9);
   const Finished run = run_plan({"--parameters", std::to_string(count), "--ranks", "1", "--json"});
