@@ -4,6 +4,7 @@
 #include <tuple>
 #include <utility>
 
+#include "base/fail.hpp"
 #include "optimizer/schedule.hpp"
 
 namespace zerort {
@@ -11,6 +12,22 @@ namespace {
 
 bool needs_whole_tensors(OptimizerType type) {
   return type == OptimizerType::lamb || type == OptimizerType::muon;
+}
+
+/// DeepSpeed's Muon takes a stack of matrices one by one. Leaving it to AdamW would train
+/// otherwise.
+void refuse_stacks_of_matrices(const ModelSpec& model) {
+  for (const ParameterSpec& parameter : model.parameters) {
+    const std::size_t dimensions = parameter.shape.extents().size();
+    if (dimensions < 3 || muon_takes(parameter)) continue;
+    ParameterSpec as_matrix = parameter;
+    as_matrix.shape = Shape{1, parameter.elements()};
+    if (!muon_takes(as_matrix)) continue;  // Such as an embedding, or a frozen one.
+    fail(
+        "optimizer.type is Muon, but '{}' has {} dimensions, and stacks of matrices are not "
+        "implemented; declare each matrix as a parameter, or choose another optimizer",
+        parameter.name, dimensions);
+  }
 }
 
 }  // namespace
@@ -31,6 +48,7 @@ Optimizer::Optimizer(OptimizerParts parts)
 
 void Optimizer::allocate(const Allocate& device_memory, const Allocate& host_memory) {
   if (!needs_whole_tensors(parts_.settings.optimizer.type)) return;
+  if (orthogonalizer_) refuse_stacks_of_matrices(parts_.model);
   norms_.emplace(parts_, device_memory, host_memory);
   if (orthogonalizer_) orthogonalizer_->allocate(device_memory);
 }

@@ -18,7 +18,7 @@ std::vector<TrialTensor> assorted_tensors() {
           {.name = "sometimes", .shape = {9, 60}, .skips = true},
           {.name = "row", .shape = {1, 300}},
           {.name = "filters", .shape = {6, 4, 3, 2}},
-          {.name = "stack", .shape = {4, 3, 5}, .left_to_adam = true},
+          {.name = "position_embedding", .shape = {4, 3, 5}, .left_to_adam = true},
           {.name = "lm_head", .shape = {30, 9}, .left_to_adam = true}};
 }
 
@@ -70,6 +70,12 @@ TEST_CASE("each rule resumes on other ranks and at another stage, with the same 
   CHECK((trial.run(4, 3) != unbroken));
   trial.stop_after = Trial::kSteps;
   CHECK((trial.run(3, 1) == unbroken));
+}
+
+TEST_CASE("Muon refuses a stack of matrices by name") {
+  Trial trial = trial_of("Muon");
+  trial.tensors.push_back({.name = "stack", .shape = {4, 3, 5}, .local = GENERATE(false, true)});
+  CHECK_HAS(error_of<InputError>([&] { trial.run(2, 2); }), "'stack' has 3 dimensions");
 }
 
 TEST_CASE("Lamb and Muon treat the slices of a tensor-sharded parameter as one tensor") {
