@@ -4,6 +4,7 @@
 #include <cctype>
 #include <cmath>
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include "base/fail.hpp"
@@ -93,8 +94,9 @@ void Orthogonalizer::orthogonalize(std::vector<Matrix> matrices, Stream stream) 
   const auto spec_of = [&](const Matrix& matrix) -> const ParameterSpec& {
     return parts_.model.parameters[matrix.parameter];
   };
-  std::ranges::stable_sort(matrices, std::greater(), [&](const Matrix& matrix) {
-    return std::pair(!spec_of(matrix).local(), MatrixShape(spec_of(matrix)).cost());
+  std::ranges::sort(matrices, std::greater(), [&](const Matrix& matrix) {
+    return std::tuple(!spec_of(matrix).local(), MatrixShape(spec_of(matrix)).cost(),
+                      matrix.parameter);
   });
   const auto local =
       std::ranges::find_if(matrices, [&](const Matrix& matrix) { return spec_of(matrix).local(); });
