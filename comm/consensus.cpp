@@ -118,8 +118,7 @@ std::vector<int> agree_on_split(Transport& transport, int color, int key) {
   for (int rank = 0; rank < transport.size(); ++rank) {
     if (choices[rank].color == color) members.push_back(rank);
   }
-  std::stable_sort(members.begin(), members.end(),
-                   [&](int a, int b) { return choices[a].key < choices[b].key; });
+  std::ranges::sort(members, {}, [&](int rank) { return std::pair(choices[rank].key, rank); });
   return members;
 }
 

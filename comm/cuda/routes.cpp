@@ -78,16 +78,16 @@ PeerRoute::PeerRoute(Gpu& device, GpuKernels& kernels, PeerWindows windows, int 
 
 template <class Piece>
 void PeerRoute::move(std::span<const Piece> pieces, Seconds timeout, Stream stream) {
-  using Slice = gpu::Slice<Piece>;
+  using Part = gpu::Slice<Piece>;
   // A little longer than the watchdog waits, whose message can name the collective.
   constexpr double kCenturySeconds = 3e9;
   peers_.patience_nanoseconds =
       static_cast<std::int64_t>(std::min(timeout.count() + 1, kCenturySeconds) * 1e9);
-  const gpu::RoundLimits limits{peers_.mailbox_bytes, gpu::Batch<Slice>::kCapacity / peers_.ranks};
-  for (const std::vector<Slice>& round : gpu::slice_up(pieces, peers_.ranks, limits)) {
+  const gpu::RoundLimits limits{peers_.mailbox_bytes, gpu::Batch<Part>::kCapacity / peers_.ranks};
+  for (const std::vector<Part>& round : gpu::slice_up(pieces, peers_.ranks, limits)) {
     ++peers_.round;
-    gpu::Shot<Slice> shot{{}, peers_};
-    for (const Slice& slice : round) shot.batch.add(slice);
+    gpu::Shot<Part> shot{{}, peers_};
+    for (const Part& part : round) shot.batch.add(part);
     kernels_.launch(shot, stream);
   }
 }
