@@ -3,10 +3,23 @@
 #include <cublas_v2.h>
 #include <dlfcn.h>
 
+#include <string>
+
 #include "base/fail.hpp"
+#include "device/cuda/cuda_device.hpp"
 
 namespace zerort {
 namespace {
+
+void* load_cublas() {
+  const std::string name = fmt::format("libcublas.so.{}", CUBLAS_VER_MAJOR);
+  // The name alone finds a copy that the program has loaded already.
+  for (const char* path : {name.c_str(), ZERORT_CUBLAS_AT_BUILD}) {
+    if (void* library = dlopen(path, RTLD_NOW)) return library;
+  }
+  fail<Error>("Muon on a GPU needs cuBLAS, and there is no {} on the library path ({})", name,
+              dlerror());
+}
 
 /// cuBLAS's default arithmetic for FP32 is true FP32, with no TF32.
 class CublasKernels final : public MatrixKernels {
@@ -36,7 +49,7 @@ class CublasKernels final : public MatrixKernels {
  private:
   template <class Function>
   Function* find(const char* name) const {
-    void* function = library_ == nullptr ? nullptr : dlsym(library_, name);
+    void* function = dlsym(library_, name);
     if (function == nullptr) fail<Error>("Muon on a GPU needs cuBLAS: {}", dlerror());
     return reinterpret_cast<Function*>(function);
   }
@@ -45,7 +58,7 @@ class CublasKernels final : public MatrixKernels {
   }
 
   int gpu_;
-  void* library_ = dlopen(fmt::format("libcublas.so.{}", CUBLAS_VER_MAJOR).c_str(), RTLD_NOW);
+  void* library_ = load_cublas();
   decltype(&cublasGetStatusString) describe_ =
       find<decltype(cublasGetStatusString)>("cublasGetStatusString");
   decltype(&cublasDestroy_v2) destroy_ = find<decltype(cublasDestroy_v2)>("cublasDestroy_v2");
@@ -57,8 +70,6 @@ class CublasKernels final : public MatrixKernels {
 
 }  // namespace
 
-std::unique_ptr<MatrixKernels> open_cublas(const CudaDevice& device) {
-  return std::make_unique<CublasKernels>(device.ordinal());
-}
+std::unique_ptr<MatrixKernels> open_cublas(int gpu) { return std::make_unique<CublasKernels>(gpu); }
 
 }  // namespace zerort

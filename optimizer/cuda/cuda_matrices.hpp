@@ -2,12 +2,11 @@
 
 #include <memory>
 
-#include "device/cuda/cuda_device.hpp"
 #include "optimizer/matrix_kernels.hpp"
 
 namespace zerort {
 
 /// Loads cuBLAS, which is too large to ask of every program. Throws Error if it is not there.
-std::unique_ptr<MatrixKernels> open_cublas(const CudaDevice& device);
+std::unique_ptr<MatrixKernels> open_cublas(int gpu);
 
 }  // namespace zerort

@@ -16,7 +16,7 @@ class CudaUpdates final : public UpdateKernels {
     gpu::launch_updates(rule, gradient_factor, tasks,
                         [&](const auto& kernel) { gpu::launch_blocks(device_, kernel, stream); });
   }
-  std::unique_ptr<MatrixKernels> open_matrices() override { return open_cublas(device_); }
+  std::unique_ptr<MatrixKernels> open_matrices() override { return open_cublas(device_.ordinal()); }
 
  private:
   const CudaDevice& device_;
