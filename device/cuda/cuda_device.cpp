@@ -1,8 +1,15 @@
 #include "device/cuda/cuda_device.hpp"
 
 #include <dlfcn.h>
+
+// A small toolkit lacks NVTX, which only names things in profiles.
+#if __has_include(<nvtx3/nvToolsExt.h>)
 #include <nvtx3/nvToolsExt.h>
 #include <nvtx3/nvToolsExtCudaRt.h>
+#define ZERORT_NVTX(call) call
+#else
+#define ZERORT_NVTX(call)
+#endif
 
 #include <algorithm>
 #include <string>
@@ -58,6 +65,15 @@ Buffer allocate_pinned(int ordinal, std::int64_t bytes) {
 void check_cuda(cudaError_t result, const char* call) {
   if (result == cudaSuccess) return;
   fail<Error>("{} failed: {} ({})", call, cudaGetErrorString(result), cudaGetErrorName(result));
+}
+
+cudaStream_t cuda_stream(Stream stream) {
+  if (stream.handle == cudaStreamPerThread) {
+    fail(
+        "the stream is cudaStreamPerThread, which is a different stream on each thread; pass one "
+        "from cudaStreamCreate(), or the default stream");
+  }
+  return static_cast<cudaStream_t>(stream.handle);
 }
 
 // If CUDA fails here, it fails in the call that follows too, which reports it.
@@ -189,7 +205,7 @@ Buffer CudaDevice::allocate(std::int64_t bytes) {
 
 Buffer CudaDevice::allocate_host(std::int64_t bytes) { return allocate_pinned(ordinal_, bytes); }
 
-Stream CudaDevice::create_stream(std::string_view name) {
+Stream CudaDevice::create_stream([[maybe_unused]] std::string_view name) {
   const CurrentGpu current(ordinal_);
   // Peers wait for these streams, so their few blocks go ahead of the caller's many.
   int lowest = 0;
@@ -199,7 +215,7 @@ Stream CudaDevice::create_stream(std::string_view name) {
   cudaStream_t stream = nullptr;
   check_cuda(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest),
              "cudaStreamCreateWithPriority");
-  nvtxNameCudaStreamA(stream, fmt::format("zerort {}", name).c_str());
+  ZERORT_NVTX(nvtxNameCudaStreamA(stream, fmt::format("zerort {}", name).c_str()));
   const std::lock_guard lock(mutex_);
   return {streams_.emplace_back(stream)};
 }
@@ -257,7 +273,9 @@ void CudaDevice::zero(void* data, std::int64_t bytes, Stream stream) {
   check_cuda(cudaMemsetAsync(data, 0, bytes, cuda_stream(stream)), "cudaMemsetAsync");
 }
 
-void CudaDevice::push_range(const char* name) const { nvtxRangePushA(name); }
-void CudaDevice::pop_range() const { nvtxRangePop(); }
+void CudaDevice::push_range([[maybe_unused]] const char* name) const {
+  ZERORT_NVTX(nvtxRangePushA(name));
+}
+void CudaDevice::pop_range() const { ZERORT_NVTX(nvtxRangePop()); }
 
 }  // namespace zerort

@@ -13,7 +13,9 @@ namespace zerort {
 /// Throws Error, naming the call, unless it succeeded.
 void check_cuda(cudaError_t result, const char* call);
 
-inline cudaStream_t cuda_stream(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
+/// Throws InputError for cudaStreamPerThread. A handle is kept for later calls, which may come from
+/// another thread, and NCCL launches from a thread of its own: there it would name another stream.
+cudaStream_t cuda_stream(Stream stream);
 
 /// Makes a GPU the calling thread's own while it lives. Hooks come from any thread.
 class CurrentGpu {

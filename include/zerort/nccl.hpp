@@ -15,8 +15,8 @@ namespace zerort {
 /// Collective. The ranks of `communicator`, which may be blocking or not, as World::from_callback()
 /// joins them. Its GPU becomes the calling thread's, and so that of the engines which it starts.
 ///
-/// It is used only before this returns. zerort makes communicators of its own, since it must be
-/// free to abort them.
+/// It is used only before this returns, and stays the caller's. zerort makes communicators of its
+/// own, since it must be free to abort them and to order their collectives.
 inline World world_from_nccl(ncclComm_t communicator,
                              std::chrono::duration<double> timeout = std::chrono::minutes(10)) {
   const auto check_cuda = [](cudaError_t result) {
@@ -52,15 +52,20 @@ inline World world_from_nccl(ncclComm_t communicator,
   return World::from_callback(
       rank, size, [&](std::span<const std::byte> mine, std::span<std::byte> all) {
         if (all.empty()) return;
-        // If NCCL fails this is not freed, since that would wait for the kernel that is stuck.
+        // If NCCL fails these two are not freed, since it may still be using them.
         void* gathered = nullptr;
         check_cuda(cudaMalloc(&gathered, all.size()));
+        // Not cudaStreamPerThread: a non-blocking communicator may launch from another thread.
+        cudaStream_t stream = nullptr;
+        check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
         void* own = static_cast<std::byte*>(gathered) + rank * mine.size();
-        cudaStream_t stream = cudaStreamPerThread;
         check_cuda(cudaMemcpyAsync(own, mine.data(), mine.size(), cudaMemcpyHostToDevice, stream));
         await(ncclAllGather(own, gathered, mine.size(), ncclUint8, communicator, stream),
               [&] { return cudaStreamQuery(stream) != cudaErrorNotReady; });
-        check_cuda(cudaMemcpy(all.data(), gathered, all.size(), cudaMemcpyDeviceToHost));
+        check_cuda(
+            cudaMemcpyAsync(all.data(), gathered, all.size(), cudaMemcpyDeviceToHost, stream));
+        check_cuda(cudaStreamSynchronize(stream));
+        check_cuda(cudaStreamDestroy(stream));
         check_cuda(cudaFree(gathered));
       });
 }

@@ -1,12 +1,30 @@
-// What only a real GPU can show.
+// The calls to CUDA and cuBLAS themselves, most of which need a real GPU.
 #include <thread>
 
 #include "device/cuda/cuda_device.hpp"
+#include "optimizer/cuda/cuda_matrices.hpp"
 #include "tests/cuda/mirror.hpp"
 #include "tests/cuda/toolkit/cooperative.hpp"
 #include "zerort/nccl.hpp"  // So that it is compiled.
 
 namespace zerort::test {
+
+TEST_CASE("the per-thread stream is refused, and the legacy one is not") {
+  CHECK_HAS(error_of<InputError>([] { cuda_stream({cudaStreamPerThread}); }),
+            "the stream is cudaStreamPerThread");
+  CHECK(cuda_stream({cudaStreamLegacy}) == cudaStreamLegacy);
+  CHECK(cuda_stream({}) == nullptr);
+}
+
+TEST_CASE("cuBLAS is loaded if the build found it, and otherwise refused by name") {
+  const std::string outcome = error_of([] { open_cublas(0); });
+#ifdef ZERORT_HAS_CUBLAS
+  // Its handle is made only once every function has been found.
+  CHECK_HAS(outcome, why_no_gpu().empty() ? "(no error)" : "cuBLAS failed: ");
+#else
+  CHECK_HAS(outcome, "Muon on a GPU needs cuBLAS, and this zerort was built");
+#endif
+}
 
 TEST_CASE("on a GPU the peer kernels give the right sums", "[gpu]") {
   NEED_GPU();
