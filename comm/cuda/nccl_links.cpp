@@ -1,5 +1,7 @@
 #include "comm/cuda/nccl_links.hpp"
 
+#include <future>
+#include <system_error>
 #include <thread>
 #include <utility>
 
@@ -31,8 +33,9 @@ union NcclFactor {
 
 }  // namespace
 
-NcclLinks::NcclLinks(const NcclLibrary& nccl, int gpu, std::shared_ptr<Transport> transport)
-    : nccl_(nccl), gpu_(gpu), transport_(std::move(transport)) {
+NcclLinks::NcclLinks(const NcclLibrary& nccl, int gpu, std::shared_ptr<Transport> transport,
+                     Seconds patience)
+    : nccl_(nccl), gpu_(gpu), transport_(std::move(transport)), patience_(patience) {
   const Tag tag = "the start of NCCL";
   const Consensus consensus(*transport_);
   const int rank = transport_->rank();
@@ -58,10 +61,9 @@ NcclLinks::NcclLinks(const NcclLibrary& nccl, int gpu, std::shared_ptr<Transport
 
 // Aborting at once could drop what this rank's proxy thread has yet to send.
 NcclLinks::~NcclLinks() {
-  constexpr Seconds kLongestFlush(2);
   try {
-    complete("ncclCommFinalize", kLongestFlush, [&] { return nccl_.finalize(comm_); });
-    unless_aborted([&] { return nccl_.destroy(comm_); });
+    complete("ncclCommFinalize", patience_, [&] { return nccl_.finalize(comm_); });
+    release(nccl_.destroy);
   } catch (const Error&) {
     abort();
   }
@@ -112,16 +114,35 @@ void NcclLinks::reduce(const NativeReduce& reduce, Stream stream) {
 
 std::optional<std::string> NcclLinks::failure() {
   const std::lock_guard lock(mutex_);
-  if (aborted_) return "NCCL was aborted";
+  if (released_) return "NCCL was aborted";
   const ncclResult_t result = progress();
   if (!is_failure(result)) return std::nullopt;
   return describe(result);
 }
 
-void NcclLinks::abort() noexcept {
+void NcclLinks::abort() noexcept { release(nccl_.abort); }
+
+// Even on a non-blocking communicator both calls join NCCL's proxy thread, which can wait for this
+// host's other ranks without end. Nothing can interrupt them, so one that is late is left behind.
+void NcclLinks::release(ncclResult_t (*call)(ncclComm_t)) noexcept {
   const std::lock_guard lock(mutex_);
-  const CurrentGpu current(gpu_);
-  if (!std::exchange(aborted_, true) && comm_ != nullptr) nccl_.abort(comm_);
+  if (std::exchange(released_, true) || comm_ == nullptr) return;
+  const auto work = [call, comm = comm_, gpu = gpu_] {
+    const CurrentGpu current(gpu);
+    call(comm);
+  };
+  try {
+    std::packaged_task<void()> task(work);
+    const std::future<void> over = task.get_future();
+    std::thread thread(std::move(task));
+    if (over.wait_for(patience_) == std::future_status::ready) {
+      thread.join();
+    } else {
+      thread.detach();
+    }
+  } catch (const std::system_error&) {
+    work();  // No thread can be started, and an abort must still stop the kernels.
+  }
 }
 
 // Until a call is over its kernels may not be on the stream, and an event would pass them by.
@@ -152,7 +173,7 @@ void NcclLinks::complete(const char* name, Seconds timeout, const Call& call) {
 template <class Call>
 ncclResult_t NcclLinks::unless_aborted(const Call& call) {
   const std::lock_guard lock(mutex_);
-  if (aborted_) fail<CommunicationError>("NCCL was aborted");
+  if (released_) fail<CommunicationError>("NCCL was aborted");
   const CurrentGpu current(gpu_);
   return call();
 }

@@ -13,8 +13,9 @@ namespace zerort {
 /// and has a deadline, and another thread can abort between any two calls.
 class NcclLinks final : public Links {
  public:
-  /// Collective.
-  NcclLinks(const NcclLibrary& nccl, int gpu, std::shared_ptr<Transport> transport);
+  /// Collective. `patience` bounds each of the waits that end the communicator.
+  NcclLinks(const NcclLibrary& nccl, int gpu, std::shared_ptr<Transport> transport,
+            Seconds patience = Seconds(5));
   ~NcclLinks() override;
 
   void transfer(std::span<const Transfer> transfers, Stream stream) override;
@@ -28,15 +29,18 @@ class NcclLinks final : public Links {
   void complete(const char* name, Seconds timeout, const Call& call);
   template <class Call>
   ncclResult_t unless_aborted(const Call& call);
+  /// Frees the communicator, once, by ncclCommDestroy or ncclCommAbort.
+  void release(ncclResult_t (*call)(ncclComm_t)) noexcept;
   ncclResult_t progress() const;
   std::string describe(ncclResult_t result) const;
 
   NcclLibrary nccl_;
   int gpu_;
   std::shared_ptr<Transport> transport_;
+  Seconds patience_;
   std::mutex mutex_;
   ncclComm_t comm_ = nullptr;
-  bool aborted_ = false;
+  bool released_ = false;
 };
 
 }  // namespace zerort

@@ -1,6 +1,8 @@
 // NcclLinks against a stand-in that keeps the rules of a non-blocking communicator.
 #include "comm/cuda/nccl_links.hpp"
 
+#include <semaphore>
+
 #include "tests/cuda/mirror.hpp"
 
 namespace zerort::test {
@@ -8,7 +10,7 @@ namespace {
 
 struct FakeNccl {
   static FakeNccl& get() {
-    thread_local FakeNccl fake;
+    static FakeNccl fake;
     return fake;
   }
 
@@ -107,6 +109,36 @@ TEST_CASE("a call that NCCL never finishes ends at the deadline and is aborted o
   CHECK_HAS(error_of<CommunicationError>([&] { links->transfer(kTransfers, {}); }), "aborted");
   links.reset();
   CHECK(FakeNccl::get().calls == "id init ( send receive broadcast ) abort ");
+}
+
+TEST_CASE("a communicator that does not finalize is aborted and not destroyed") {
+  const World world = World::from_environment();
+  auto links = std::make_unique<NcclLinks>(FakeNccl::library(), 0, WorldState::of(world).transport,
+                                           Seconds(0.5));
+  FakeNccl::get().polls_for_call = INT_MAX;
+  links.reset();
+  CHECK(FakeNccl::get().calls == "id init finalize abort ");
+}
+
+TEST_CASE("a destroy or an abort that hangs is left behind") {
+  static std::binary_semaphore unstuck(0);
+  static std::binary_semaphore returned(0);
+  const bool aborts = GENERATE(false, true);
+  NcclLibrary nccl = FakeNccl::library();
+  (aborts ? nccl.abort : nccl.destroy) = [](ncclComm_t) {
+    std::ignore = unstuck.try_acquire_for(std::chrono::seconds(20));
+    returned.release();
+    return ncclSuccess;
+  };
+  const World world = World::from_environment();
+  {
+    NcclLinks links(nccl, 0, WorldState::of(world).transport, Seconds(0.5));
+    if (aborts) links.abort();
+  }
+  REQUIRE(!returned.try_acquire());
+  CHECK(FakeNccl::get().calls == (aborts ? "id init " : "id init finalize "));
+  unstuck.release();
+  CHECK(returned.try_acquire_for(std::chrono::seconds(20)));
 }
 
 TEST_CASE("an error in NCCL's background is reported") {
