@@ -124,6 +124,11 @@ Allocate Context::plain_memory() const {
     if (reinterpret_cast<std::uintptr_t>(buffer.data()) % kAlignment != 0) {
       fail("EngineOptions::allocate returned memory that is not {}-byte aligned", kAlignment);
     }
+    try {
+      device().check_address(buffer.data());
+    } catch (const InputError& error) {
+      fail("EngineOptions::allocate returned memory that cannot be used: {}", error.what());
+    }
     return buffer;
   };
 }

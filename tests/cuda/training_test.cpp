@@ -61,10 +61,18 @@ TEST_CASE("on a GPU training gives the CPU's bits", "[gpu]") {
     CAPTURE(training.stage, training.keys.size());
     CHECK(train_on(DeviceKind::cuda, make_backend, training).same_bits(on_cpu(training)));
   }
-  // cuBLAS rounds in its own order.
+}
+
+TEST_CASE("on a GPU Muon gives the CPU's values", "[gpu][cublas]") {
+  NEED_GPU();
   const Training muon{1, 3, {{"optimizer", R"({"type": "Muon"})"}}};
-  CHECK_THAT(train_on(DeviceKind::cuda, make_backend, muon).masters,
-             Catch::Matchers::Approx(on_cpu(muon).masters).margin(1e-4));
+  Trained trained;
+  const std::string error =
+      error_of([&] { trained = train_on(DeviceKind::cuda, make_backend, muon); });
+  if (error.find("needs cuBLAS") != std::string::npos) SKIP_TEST(error);
+  REQUIRE(error == "(no error)");
+  // cuBLAS rounds in its own order.
+  CHECK_THAT(trained.masters, Catch::Matchers::Approx(on_cpu(muon).masters).margin(1e-4));
 }
 
 TEST_CASE("every optimizer and reduction gives the same bits with offload as without") {
@@ -122,6 +130,38 @@ TEST_CASE("a steady step allocates nothing and reads back once") {
   const Trained trained = simulated({2, GENERATE(0, 1, 2, 3)});
   CHECK(trained.allocations == 0);
   CHECK(trained.read_backs == 1);
+}
+
+TEST_CASE("Lamb and Muon read back once more") {
+  const std::string optimizer = GENERATE(R"({"type": "Lamb"})", R"({"type": "Muon"})");
+  const Trained trained = simulated({2, 3, {{"optimizer", optimizer}}});
+  CHECK(trained.allocations == 0);
+  CHECK(trained.read_backs == 2);
+}
+
+TEST_CASE("the caller's allocator must give the GPU's memory") {
+  const bool on_host = GENERATE(true, false);
+  const Config config = Config::parse(R"({"train_batch_size": 2, "optimizer": {"type": "AdamW"},
+    "zerort": {"device": "cuda"}})");
+  std::vector<std::string> errors(2);
+  World::run_threads(2, [&](World& world) {
+    SimulatedGpu gpu({});
+    const auto allocate = [&](std::size_t size) {
+      const auto bytes = static_cast<std::int64_t>(size);
+      return (on_host && world.rank() == 1 ? gpu.allocate_host(bytes) : gpu.allocate(bytes)).memory;
+    };
+    Model model;
+    model.add_unit("unit").add("w", {1000});
+    errors[world.rank()] = error_of<InputError>([&] {
+      Runtime::start(world, config, model,
+                     {.log = [](LogLevel, std::string_view) {}, .allocate = allocate},
+                     simulated_backend());
+    });
+  });
+  const std::string refusal =
+      "rank 1: EngineOptions::allocate returned memory that cannot be used: its address is in the "
+      "host's memory; it must be on GPU 0";
+  CHECK(errors == std::vector<std::string>(2, on_host ? refusal : "(no error)"));
 }
 
 TEST_CASE("offload moves the state off the GPU") {
