@@ -86,7 +86,7 @@ std::optional<PeerWindows> map_peer_windows(CudaDevice& device, Transport& trans
   consensus.together(tag, [&] {
     const char* wanted = std::getenv("ZERORT_PEER_MEMORY");
     if (wanted != nullptr && std::string_view(wanted) == "0") return;
-    own = device.allocate(gpu::Peers::window_bytes(windows.mailbox_bytes, ranks));
+    own = allocate_inboxes(device, gpu::Peers::window_bytes(windows.mailbox_bytes, ranks));
     device.zero(own.data(), gpu::Peers::kFlagBytes, {});
     device.synchronize({});
     offer.made =

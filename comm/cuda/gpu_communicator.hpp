@@ -42,6 +42,9 @@ class GpuCommunicator final : public Communicator {
   }
   void cancel() noexcept override;
 
+  /// Whether sums go through peer memory, and not over the links.
+  bool has_peer_memory() const { return by_peers_.has_value(); }
+
  private:
   template <class Work>
   void issue(Tag tag, std::uint64_t signature, Stream stream, const Work& work);

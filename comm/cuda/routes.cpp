@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/fail.hpp"
+#include "base/log.hpp"
+
 namespace zerort {
 
 std::int64_t mailbox_bytes(std::int64_t inbox_bytes, int ranks) {
@@ -11,12 +14,21 @@ std::int64_t mailbox_bytes(std::int64_t inbox_bytes, int ranks) {
   return round_up(bytes, bytes_of(DType::f64, kBlock));
 }
 
+Buffer allocate_inboxes(Gpu& device, std::int64_t bytes) {
+  try {
+    return device.allocate(bytes);
+  } catch (const MemoryError& error) {
+    fail<MemoryError>("out of memory for {} of the collectives' inboxes: {}", format_bytes(bytes),
+                      error.what());
+  }
+}
+
 LinkRoute::LinkRoute(Gpu& device, GpuKernels& kernels, Links& links, int rank, int ranks,
                      std::int64_t inbox_bytes)
     : device_(device),
       kernels_(kernels),
       links_(links),
-      memory_(device.allocate(mailbox_bytes(inbox_bytes, ranks) * ranks)),
+      memory_(allocate_inboxes(device, mailbox_bytes(inbox_bytes, ranks) * ranks)),
       inbox_{memory_.data(), mailbox_bytes(inbox_bytes, ranks), rank, ranks} {}
 
 gpu::RoundLimits LinkRoute::limits() const {

@@ -16,6 +16,9 @@ namespace zerort {
 /// The size of each sender's mailbox in an inbox of about `inbox_bytes`.
 std::int64_t mailbox_bytes(std::int64_t inbox_bytes, int ranks);
 
+/// The GPU's memory for inboxes. No engine's ledger has it, so its MemoryError says what it is for.
+Buffer allocate_inboxes(Gpu& device, std::int64_t bytes);
+
 /// Grouped sends, receives and broadcasts, straight from and to the pieces' own memory.
 class LinkRoute {
  public:

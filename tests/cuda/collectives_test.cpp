@@ -1,6 +1,7 @@
 // The GPU's collectives, by both routes, against the CPU's.
 #include <thread>
 
+#include "comm/cuda/gpu_communicator.hpp"
 #include "tests/cuda/mirror.hpp"
 
 namespace zerort::test {
@@ -174,6 +175,30 @@ TEST_CASE("a world's collectives on a GPU run in the order of its streams") {
   CHECK(results == std::vector<std::vector<float>>(2, {3, 10, 20, 6, 20}));
 }
 
+TEST_CASE("a communicator says which route it takes") {
+  const bool peer_memory = GENERATE(true, false);
+  std::atomic<int> with_peer_memory = 0;
+  World::run_threads(2, [&](World& world) {
+    GpuWorld::open(world, {.peer_memory = peer_memory});
+    const Communicator& communicator = WorldState::of(world).side(DeviceKind::cuda).communicator;
+    if (dynamic_cast<const GpuCommunicator&>(communicator).has_peer_memory()) ++with_peer_memory;
+  });
+  CHECK(with_peer_memory == (peer_memory ? 2 : 0));
+}
+
+TEST_CASE("a GPU with no room for its inboxes is named on every rank") {
+  std::vector<std::string> errors(2);
+  World::run_threads(2, [&](World& world) {
+    const std::int64_t room = world.rank() == 1 ? 2 << 10 : 1 << 20;
+    errors[world.rank()] = error_of<MemoryError>(
+        [&] { GpuWorld::open(world, {.peer_memory = false, .memory_bytes = room}); });
+  });
+  for (const std::string& error : errors) {
+    CHECK(error ==
+          "rank 1: out of memory for 64.0 KiB of the collectives' inboxes: GPU 0 has 2.0 KiB free");
+  }
+}
+
 TEST_CASE("a host address in a GPU's view is refused") {
   World world = World::from_environment();
   const GpuWorld gpu(world, {}, {1});
@@ -220,7 +245,7 @@ TEST_CASE("a GPU that never gets to a collective fails it for its peer") {
   CHECK_HAS(error, "an all-reduce of 1 fp32");
 }
 
-TEST_CASE("asking for a GPU where there is none says why on every rank") {
+TEST_CASE("asking for a GPU where there is none says why on every rank", "[no-gpu]") {
   if (why_no_gpu().empty()) SKIP_TEST("this host has a GPU");
   std::vector<std::string> errors(2);
   World::run_threads(2, [&](World& world) {
