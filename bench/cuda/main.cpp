@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "base/fail.hpp"
+#include "comm/cuda/gpu_communicator.hpp"
 #include "comm/world_state.hpp"
 #include "runtime/runtime.hpp"
 
@@ -80,6 +81,17 @@ void measure_kernels(const Backend& backend, std::int64_t count) {
   auto* const block_squares = reinterpret_cast<double*>(squares.data());
   compare("accumulate", 10, add_into({floats(0), DType::f32, false}));
   compare("accumulate with norm", 10, add_into({floats(0), DType::f32, false, block_squares}));
+  // What an owner does in a reduce-scatter: `halves` holds one slice from each rank.
+  if (auto* const kernels = dynamic_cast<GpuKernels*>(backend.kernels.get())) {
+    for (const int ranks : {2, 8}) {
+      const std::int64_t share = count / ranks;
+      const gpu::Inbox inbox{halves.data(), bytes_of(DType::bf16, share), 0, ranks};
+      const Sum sum{floats(0), DType::f32, false, block_squares};
+      const gpu::ReduceSlice slice{{0, DType::bf16, share, inbox.mailbox(0), sum}, 0};
+      compare(fmt::format("accumulate {} slices with norm", ranks), 2 + 8.0 / ranks,
+              [&] { kernels->add({&slice, 1}, inbox, {}); });
+    }
+  }
   compare("sum of squares", 2, add_into({.squares = block_squares}));
   compare("cast", 6, [&] {
     backend.kernels->convert({{floats(1), DType::f32, halves.data(), DType::bf16, count}}, {});
@@ -129,7 +141,13 @@ double step_seconds(const World& world, DeviceKind kind, std::int64_t width, boo
 
 /// Each size is first checked against the CPU's bits.
 void measure_collectives(const World& world, DeviceKind kind, std::int64_t largest) {
-  Device& device = WorldState::of(world).side(kind).device;
+  const WorldState::Side& side = WorldState::of(world).side(kind);
+  Device& device = side.device;
+  const auto* const on_gpu = dynamic_cast<const GpuCommunicator*>(&side.communicator);
+  if (on_gpu != nullptr && world.rank() == 0) {
+    report(on_gpu->has_peer_memory() ? "through peer memory" : "through NCCL", world.size(),
+           "ranks");
+  }
   for (std::int64_t count = 1 << 10; count <= largest; count *= 32) {
     const Buffer buffer = filled(device, DType::bf16, count, 1000 * world.rank());
     const auto download = [&] {
