@@ -121,6 +121,7 @@ void Plan::deal(const std::vector<Span>& spans, bool trainable) {
   turn = (turn + blocks) % ranks_;
 
   if (!trainable) return;
+  largest_share_ = std::max(largest_share_, divide_up(blocks, ranks_) * kBlock);
   bucket.pieces.last = pieces_.size();
   for (const Span& span : spans) extend(parameters_[span.parameter].buckets, buckets_.size());
   buckets_.push_back(std::move(bucket));

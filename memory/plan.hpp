@@ -68,6 +68,8 @@ class Plan {
   const Sharding& sharding() const { return sharding_; }
   const Offload& offload() const { return offload_; }
   std::int64_t bucket_elements() const { return bucket_elements_; }
+  /// The most that one rank owns of one bucket, in the elements of whole blocks.
+  std::int64_t largest_share() const { return largest_share_; }
 
   const std::vector<Piece>& pieces() const { return pieces_; }
   /// In the order of reduction: the reverse of the model's. Only trainable parameters that the
@@ -107,6 +109,7 @@ class Plan {
   Sharding sharding_;
   Offload offload_;
   std::int64_t bucket_elements_;
+  std::int64_t largest_share_ = 0;
   std::vector<Piece> pieces_;
   std::vector<Bucket> buckets_;
   std::vector<ParameterPlan> parameters_;

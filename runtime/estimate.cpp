@@ -85,13 +85,7 @@ class Estimator {
   std::int64_t reduction_bytes() const {
     const ReductionMethod method(settings_, topology_);
     const std::int64_t wire = method.wire ? bytes_of(*method.wire, 1) : 0;
-    std::int64_t blocks = 0;
-    for (const Bucket& bucket : plan_.buckets()) {
-      std::int64_t in_bucket = 0;
-      for (const std::size_t i : bucket.pieces) in_bucket += blocks_in(plan_.pieces()[i].count);
-      blocks = std::max(blocks, in_bucket);
-    }
-    const std::int64_t share = divide_up(blocks, topology_.ranks) * kBlock;
+    const std::int64_t share = plan_.largest_share();
     if (method.algorithm == ReductionAlgorithm::hierarchical) {
       return share * topology_.hosts * (bytes_of(DType::f32, 1) + wire);
     }

@@ -1,24 +1,10 @@
 #include "runtime/gradient_sums.hpp"
 
-#include <algorithm>
 #include <utility>
 
 #include "base/fail.hpp"
 
 namespace zerort {
-namespace {
-
-std::int64_t largest_share(const Plan& plan) {
-  std::int64_t largest = 0;
-  for (const Bucket& bucket : plan.buckets()) {
-    std::int64_t blocks = 0;
-    for (const std::size_t piece : bucket.pieces) blocks += blocks_in(plan.pieces()[piece].count);
-    largest = std::max(largest, divide_up(blocks, plan.ranks()) * kBlock);
-  }
-  return largest;
-}
-
-}  // namespace
 
 GradientSums::GradientSums(Context& context, const BatchClock& clock, GradientBuffers& buffers)
     : context_(context),
@@ -28,7 +14,7 @@ GradientSums::GradientSums(Context& context, const BatchClock& clock, GradientBu
           context.settings,
           {*context.groups.data, *context.communicator, context.device(), context.kernels(),
            context.backend.connect, context.shared_memory("reduction buffers"),
-           largest_share(context.plan)})),
+           context.plan.largest_share()})),
       started_(context.model.parameters.size()) {
   for (const Bucket& bucket : context.plan.buckets()) {
     tags_.push_back(fmt::format("the reduction of bucket {} (from '{}')", tags_.size(),
