@@ -1,4 +1,5 @@
 // A World's own calls. Joining a job is in bootstrap.cpp.
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -173,6 +174,17 @@ void World::set_timeout(std::chrono::duration<double> timeout) {
 
 void World::report_error(std::string_view cause) const noexcept {
   state_->transport->report_error(cause);
+}
+
+std::shared_ptr<void> World::allocate(std::size_t bytes) const {
+  // The limit keeps the rounding to pages from overflowing.
+  constexpr std::size_t kMoreThanAnyHost = std::size_t{1} << 60;
+  try {
+    const auto asked = static_cast<std::int64_t>(std::min(bytes, kMoreThanAnyHost));
+    return state_->transport->allocate_shared(asked).memory;
+  } catch (const MemoryError& error) {
+    fail<MemoryError>("cannot allocate {} bytes of shared memory: {}", bytes, error.what());
+  }
 }
 
 World World::split(int color, int key) const {

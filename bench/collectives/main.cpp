@@ -38,13 +38,13 @@ class Bench {
     if (transport_ == nullptr || world_.size() < 2) fail("it takes 2 or more ranks on one host");
     transport_->set_threads(1);  // As MPI has.
     private_ = allocate_private(bytes_of(DType::f32, kLargest));
-    shared_ = transport_->allocate_shared(bytes_of(DType::f32, kLargest));
+    shared_ = {world_.allocate(bytes_of(DType::f32, kLargest))};
     part_ = allocate_private(bytes_of(DType::f32, kLargest / world_.size()));
   }
 
   void run() {
     say("{} ranks, FP32, median microseconds a call. \"any\" is a caller's own memory, and\n"
-        "\"shared\" the engine's, which peers read in place. MPI's is the quicker of its calls.\n",
+        "\"shared\" is from World::allocate(). MPI's is the quicker of its calls.\n",
         world_.size());
     for (const bool scatter : {true, false}) {
       say("\n{:<14} {:>10} {:>10} {:>6} {:>10} {:>6}\n", scatter ? "reduce-scatter" : "all-reduce",

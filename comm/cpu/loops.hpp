@@ -13,6 +13,10 @@ namespace zerort::cpu {
 void accumulate(std::span<const void* const> sources, DType type, const Sum& sum,
                 std::int64_t begin, std::int64_t count);
 
+/// Replaces those elements of every buffer with the sum that accumulate() makes of them.
+void sum_into_all(std::span<void* const> buffers, DType type, std::int64_t begin,
+                  std::int64_t count);
+
 /// Does `count` of the task's elements, from element `begin` on.
 void convert(const ConvertTask& task, std::int64_t begin, std::int64_t count);
 

@@ -140,6 +140,46 @@ void accumulate_range(Sources sources, DType type, const Sum& sum, std::int64_t 
   }
 }
 
+/// A line that is fetched for writing crosses between cores once, and not once more to be owned.
+void prefetch_for_writing(const void* address) {
+#if defined(__x86_64__)
+  asm("prefetchw (%0)" : : "r"(address));  // The builtin needs a flag that no Highway target sets.
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
+/// Returns where it stopped, short of a tail.
+template <class T>
+HWY_FLATTEN std::int64_t sum_floats_into_all(std::span<void* const> buffers, std::int64_t at,
+                                             std::int64_t end) {
+  constexpr std::int64_t kStep = 4 * kLanes;
+  constexpr std::int64_t kLine = 64 / sizeof(T);
+  constexpr std::int64_t kAhead = 32 * kLine;
+  for (; at + kStep <= end; at += kStep) {
+    alignas(64) T sums[kStep];
+    add_at<Vectors, 4, T, T>(buffers, nullptr, at, sums);
+    for (void* buffer : buffers) {
+      T* values = static_cast<T*>(buffer) + at;
+      std::memcpy(values, sums, sizeof sums);
+      if (at + kAhead + kStep > end) continue;
+      for (std::int64_t i = 0; i < kStep; i += kLine) prefetch_for_writing(values + kAhead + i);
+    }
+  }
+  return at;
+}
+
+void sum_range_into_all(std::span<void* const> buffers, DType type, std::int64_t at,
+                        std::int64_t end) {
+  if (type == DType::f32) at = sum_floats_into_all<float>(buffers, at, end);
+  if (type == DType::bf16) at = sum_floats_into_all<BFloat16>(buffers, at, end);
+  if (type == DType::f16) at = sum_floats_into_all<Float16>(buffers, at, end);
+  accumulate_range(buffers, type, {buffers[0], type}, at, end);
+  for (void* buffer : buffers.subspan(1)) {
+    std::memcpy(advance(buffer, type, at), advance(buffers[0], type, at), bytes_of(type, end - at));
+  }
+}
+
 template <class From, class To>
 HWY_FLATTEN void convert_floats(const From* from, To* to, std::int64_t count, float scale) {
   std::int64_t i = 0;
@@ -173,11 +213,17 @@ HWY_AFTER_NAMESPACE();
 namespace zerort {
 
 HWY_EXPORT(accumulate_range);
+HWY_EXPORT(sum_range_into_all);
 HWY_EXPORT(convert_all);
 
 void cpu::accumulate(std::span<const void* const> sources, DType type, const Sum& sum,
                      std::int64_t begin, std::int64_t count) {
   HWY_DYNAMIC_DISPATCH(accumulate_range)(sources, type, sum, begin, begin + count);
+}
+
+void cpu::sum_into_all(std::span<void* const> buffers, DType type, std::int64_t begin,
+                       std::int64_t count) {
+  HWY_DYNAMIC_DISPATCH(sum_range_into_all)(buffers, type, begin, begin + count);
 }
 
 void cpu::convert(const ConvertTask& task, std::int64_t begin, std::int64_t count) {

@@ -1,6 +1,7 @@
 #include "comm/shm/shm_transport.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <cstring>
 #include <numeric>
@@ -17,7 +18,7 @@ namespace {
 
 constexpr std::int64_t kUnlimited = INT64_MAX;
 /// One shot has every rank add everything: fewer meetings, but more work.
-constexpr std::int64_t kOneShotBytes = 16 << 10;
+constexpr std::int64_t kOneShotBytes = 4 << 10;
 
 /// Waits for member 0 to make the first channel, before which there is nowhere to meet.
 std::int64_t await_first_channel(const Segment& segment, Member& self) {
@@ -64,15 +65,7 @@ ShmTransport::ShmTransport(std::shared_ptr<Membership> membership, std::vector<i
     : channel_(std::move(membership), std::move(members), rank, channel) {}
 
 void ShmTransport::reduce_scatter(const Tag& tag, std::span<const ReducePiece> pieces) {
-  channel_.begin(tag, signature_of(tag, pieces));
-  std::vector<Round> rounds = cut(pieces, lane_bytes());
-  if (rounds.size() > 1) {
-    const bool in_place = std::all_of(pieces.begin(), pieces.end(), [&](const ReducePiece& piece) {
-      return piece.owner == rank() || reachable(piece.source);
-    });
-    if (channel_.all_agree(in_place)) rounds = cut(pieces, kUnlimited);
-  }
-  for (const Round& round : rounds) {
+  for (const Round& round : begin_reduction(tag, pieces)) {
     offer_terms(pieces, round);
     channel_.meet();
     add_terms(pieces, round);
@@ -139,6 +132,21 @@ bool ShmTransport::reachable(const void* address) const {
   return address == nullptr || segment().contains(address);
 }
 
+std::vector<Round> ShmTransport::begin_reduction(const Tag& tag,
+                                                 std::span<const ReducePiece> pieces) {
+  channel_.begin(tag, signature_of(tag, pieces));
+  std::vector<Round> rounds = cut(pieces, lane_bytes());
+  if (rounds.size() <= 1) return rounds;
+  const bool in_place = std::all_of(pieces.begin(), pieces.end(), [&](const ReducePiece& piece) {
+    return piece.owner == rank() || reachable(piece.source);
+  });
+  return channel_.all_agree(in_place) ? cut(pieces, kUnlimited) : rounds;
+}
+
+std::byte* ShmTransport::staged_terms(const ReducePiece& piece, const Slice& slice) const {
+  return channel_.outbox().staging + piece.owner * lane_bytes() + slice.staged_at;
+}
+
 void ShmTransport::offer_terms(std::span<const ReducePiece> pieces, const Round& round) {
   Post& outbox = channel_.outbox();
   for (std::size_t i = 0; i < round.size(); ++i) {
@@ -147,8 +155,7 @@ void ShmTransport::offer_terms(std::span<const ReducePiece> pieces, const Round&
     if (piece.owner == rank()) continue;
     const void* terms = advance(piece.source, piece.type, slice.begin);
     if (!reachable(terms)) {
-      terms = std::memcpy(outbox.staging + piece.owner * lane_bytes() + slice.staged_at, terms,
-                          bytes_of(piece.type, slice.count));
+      terms = std::memcpy(staged_terms(piece, slice), terms, bytes_of(piece.type, slice.count));
     }
     outbox.addresses[i] = terms == nullptr ? 0 : segment().offset_of(terms);
   }
@@ -246,20 +253,37 @@ void ShmTransport::all_reduce_in_one_shot(const Tag& tag, void* values, DType ty
   cpu::accumulate(sources, type, whole.sum, 0, count);
 }
 
-// The steps of reduce_scatter() and all_gather(), taken by turns, so that a round's sums are still
-// in cache when they are gathered.
+// A reduce-scatter whose owners write each sum back over its terms, while they hold those lines.
 void ShmTransport::all_reduce_in_two_shots(const Tag& tag, void* values, DType type,
                                            std::int64_t count) {
-  const TwoShots shots(values, type, count, size());
-  channel_.begin(tag, signature_of(tag, shots.reduce));
-  const bool in_place = channel_.all_agree(size() == 1 || reachable(values));
-  for (const Round& round : cut<ReducePiece>(shots.reduce, lane_bytes())) {
-    offer_terms(shots.reduce, round);
+  const std::vector<ReducePiece> pieces = TwoShots(values, type, count, size()).reduce;
+  for (const Round& round : begin_reduction(tag, pieces)) {
+    offer_terms(pieces, round);
     channel_.meet();
-    add_terms(shots.reduce, round);
-    in_place ? push(shots.gather, round) : stage(shots.gather, round);
+    for (std::size_t i = 0; i < round.size(); ++i) {
+      if (pieces[round[i].piece].owner == rank()) return_sums(pieces[round[i].piece], round[i], i);
+    }
+    channel_.meet();
+    if (reachable(values)) continue;
+    // After two meetings, the outbox is again the one that held the terms.
+    for (const Slice& slice : round) {
+      const ReducePiece& piece = pieces[slice.piece];
+      if (piece.owner == rank()) continue;
+      std::memcpy(advance(piece.sum.values, type, slice.begin), staged_terms(piece, slice),
+                  bytes_of(type, slice.count));
+    }
   }
-  if (in_place) channel_.meet();  // Peers may be writing this rank's values until here.
+}
+
+void ShmTransport::return_sums(const ReducePiece& piece, const Slice& slice, std::size_t index) {
+  std::vector<void*> terms(size());
+  for (int peer = 0; peer < size(); ++peer) {
+    terms[peer] = peer == rank() ? advance(piece.sum.values, piece.type, slice.begin)
+                                 : segment().at(channel_.post(peer).addresses[index]);
+  }
+  for_each_range(std::array{slice}, threads_, [&](const Slice&, auto begin, auto count) {
+    cpu::sum_into_all(terms, piece.type, begin, count);
+  });
 }
 
 }  // namespace zerort

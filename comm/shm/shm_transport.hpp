@@ -65,8 +65,11 @@ class ShmTransport final : public Transport {
   std::vector<Round> cut(std::span<const Piece> pieces, std::int64_t bytes_per_owner) const {
     return cut_into_rounds(pieces, size(), {bytes_per_owner, Post::kMostAddresses / size()});
   }
+  std::vector<Round> begin_reduction(const Tag& tag, std::span<const ReducePiece> pieces);
+  std::byte* staged_terms(const ReducePiece& piece, const Slice& slice) const;
   void offer_terms(std::span<const ReducePiece> pieces, const Round& round);
   void add_terms(std::span<const ReducePiece> pieces, const Round& round);
+  void return_sums(const ReducePiece& piece, const Slice& slice, std::size_t index);
   void push(std::span<const GatherPiece> pieces, const Round& round);
   void stage(std::span<const GatherPiece> pieces, const Round& round);
   std::int64_t lane_bytes() const { return Post::kStagingBytes / size() / kAlignment * kAlignment; }

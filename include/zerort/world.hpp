@@ -64,6 +64,10 @@ class ZERORT_API World {
   /// Local. Tells the other ranks why this one is about to leave. Their errors will quote it.
   void report_error(std::string_view cause) const noexcept;
 
+  /// Local. Host memory, 256-byte aligned, that the host's other ranks reach in place. Collectives
+  /// take any memory, and are quickest on this. It may outlive the world.
+  std::shared_ptr<void> allocate(std::size_t bytes) const;
+
   /// Collective. The ranks that gave the same `color`, in the order of `key` and then of rank.
   World split(int color, int key = 0) const;
 

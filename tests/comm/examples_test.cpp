@@ -2,9 +2,11 @@
 
 #include "tests/comm/jobs.hpp"
 
-#define NEED_EXAMPLES()                                                                       \
-  if (!std::filesystem::exists(ZERORT_BIN_DIR "/experts")) SKIP_TEST("the examples were not " \
-                                                                     "built")
+#define NEED_EXAMPLES()                                    \
+  if (!std::filesystem::exists(ZERORT_BIN_DIR "/experts")) \
+  SKIP_TEST(                                               \
+      "the examples were not "                             \
+      "built")
 
 namespace zerort::test {
 namespace {

@@ -1,4 +1,5 @@
 // How a job comes together, and how it ends when a rank does.
+#include <algorithm>
 #include <cstring>
 
 #include "tests/comm/jobs.hpp"
@@ -28,6 +29,26 @@ TEST_CASE("ranks that cannot be reached are an error, not a job of one") {
             "WORLD_SIZE is 4, but zerort cannot reach those ranks");
   CHECK_HAS(check_fails({"env", "PMI_SIZE=two", ZERORT_COMM_RANKS, "environment", "hosts"}),
             "PMI_SIZE=two");
+}
+
+TEST_CASE("a world's memory serves its collectives, and outlives it") {
+  constexpr std::int64_t kCount = 300'001;
+  std::shared_ptr<void> memories[3];
+  World::run_threads(3, [&](World& world) {
+    std::shared_ptr<void>& memory = memories[world.rank()];
+    memory = world.allocate(kCount * sizeof(float));
+    const View values(memory.get(), DType::f32, {kCount});
+    std::ranges::fill(values.as<float>(), static_cast<float>(1 << world.rank()));
+    world.all_reduce(values);
+  });
+  for (const std::shared_ptr<void>& memory : memories) {
+    CHECK(reinterpret_cast<std::uintptr_t>(memory.get()) % 256 == 0);
+    const std::span sums(static_cast<const float*>(memory.get()), kCount);
+    CHECK(std::ranges::count(sums, 7.0F) == kCount);
+  }
+  CHECK_HAS(error_of<MemoryError>(
+                [] { World::run_threads(1, [](World& world) { world.allocate(SIZE_MAX); }); }),
+            "cannot allocate 18446744073709551615 bytes");
 }
 
 TEST_CASE("a callback's mistakes are named") {
