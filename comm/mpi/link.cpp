@@ -61,14 +61,15 @@ void Link::wait(Requests& requests) {
 
 MPI_Comm Link::communicator() {
   if (communicator_ != MPI_COMM_NULL) return communicator_;
+  confirm_meeting();
   std::vector<int> ranks(size());
   std::ranges::transform(group_.members, ranks.begin(), &Mailbox::rank);
   MPI_Group job = MPI_GROUP_NULL;
   MPI_Group members = MPI_GROUP_NULL;
   MPI_Comm_group(group_.job->communicator(), &job);
   MPI_Group_incl(job, size(), ranks.data(), &members);
-  // It has no non-blocking form, but every member is known to have come this far. Some MPIs send
-  // under its tag on the parent, so it is one that no mailbox has.
+  // It has no non-blocking form, hence the confirmation. Some MPIs send under its tag on the
+  // parent, so it is one that no mailbox has.
   const int code = MPI_Comm_create_group(group_.job->communicator(), members,
                                          group_.job->spare_tag(), &communicator_);
   MPI_Group_free(&members);
@@ -96,12 +97,25 @@ void Link::meet(std::uint64_t signature) {
   }
 }
 
-void Link::look_for_trouble(const Requests& requests, Seconds waited) const {
-  if (cancelled_) fail<CommunicationError>("{} was cancelled", *tag_);
+/// A rank that comes late to a meeting finds the headers of peers that have since given up. So each
+/// says again that it is there, which those cannot do, and heeds no cancellation once it has.
+void Link::confirm_meeting() {
+  committed_ = true;
+  meet(headers_[group_.rank].signature);
+  committed_ = false;
+  look_for_farewell();
+}
+
+void Link::look_for_farewell() const {
   if (const std::optional<Farewell> farewell = group_.job->find_farewell(mailbox(), operations_)) {
     throw CommunicationError(farewell->failure.empty() ? departure_of(farewell->rank)
                                                        : farewell->failure);
   }
+}
+
+void Link::look_for_trouble(const Requests& requests, Seconds waited) const {
+  if (cancelled_ && !committed_) fail<CommunicationError>("{} was cancelled", *tag_);
+  look_for_farewell();
   if (const std::optional<std::string> death = host_.find_dead(*tag_)) {
     throw CommunicationError(*death);
   }

@@ -60,6 +60,8 @@ class Link {
   };
 
   void meet(std::uint64_t signature);
+  void confirm_meeting();
+  void look_for_farewell() const;
   void look_for_trouble(const Requests& requests, Seconds waited) const;
   const Mailbox& mailbox() const { return group_.members[group_.rank]; }
   std::string departure_of(int job_rank) const;
@@ -73,6 +75,7 @@ class Link {
   const Tag* tag_ = nullptr;
   std::uint64_t operations_ = 0;
   std::string failure_;
+  bool committed_ = false;
   std::atomic<bool> cancelled_ = false;
   std::atomic<double> seconds_waiting_ = 0;
 };

@@ -57,6 +57,20 @@ void check_timeout(const World& world) {
                                    {"did not come"});
 }
 
+/// A group's first native reduction has MPI make a communicator, in a call with no deadline.
+void check_late_for_native(const World& world) {
+  Trial trial(world);
+  Transport& transport = *WorldState::of(*trial.group).transport;
+  float sum = 0;
+  const auto reduce = [&] {
+    transport.reduce_natively("a native sum", {trial.values.data(), &sum, DType::f32, 1});
+  };
+  if (world.rank() == 0) trial.group->set_timeout(200ms);
+  if (!trial.culprit) expect_error<CommunicationError>(reduce, {"did not come to a native sum"});
+  world.barrier();
+  expect_error<CommunicationError>(reduce, {trial.name, "did not come to a native sum"});
+}
+
 void check_departure(const World& world) {
   Trial trial(world);
   trial.group->all_reduce(trial.values);  // Leaving must not spoil the operation before.
@@ -104,8 +118,9 @@ void check_cancelled(const World& world) {
 
 void check_failures(World& world) {
   if (world.size() == 1) return;
-  for (const auto check : {check_other_operation, check_timeout, check_departure,
-                           check_bad_arguments, check_dropped_request, check_cancelled}) {
+  for (const auto check :
+       {check_other_operation, check_timeout, check_late_for_native, check_departure,
+        check_bad_arguments, check_dropped_request, check_cancelled}) {
     check(world);
     world.barrier();
   }
