@@ -95,6 +95,20 @@ TEST_CASE("each rank gets its share of every part of a fused layer, even a froze
   CHECK(found[1] == Matrix{{2, 3, 6, 7}});
 }
 
+TEST_CASE("Muon refuses a fused layer's slices by name, be it only the bias that trains") {
+  const bool frozen = GENERATE(false, true);
+  const auto start = [&](World& world) {
+    const Config config = tensor_config(2, false).set("optimizer.type", "Muon");
+    Model model;
+    Unit unit = model.add_unit("fused");
+    const ColumnParallelLinear layer(unit, "kv", TensorRank::of(world, config),
+                                     {4, 8, {.frozen = frozen}}, 2);
+    const Engine engine(world, config, model);
+  };
+  CHECK_HAS(test::error_of<InputError>([&] { World::run_threads(2, start); }),
+            frozen ? "Muon, but 'kv.bias'" : "Muon, but 'kv.weight'");
+}
+
 TEST_CASE("a layer that its group cannot divide, or an input of the wrong size, is refused") {
   using test::error_of;
   Model model;

@@ -89,6 +89,19 @@ TEST_CASE("2 tensor x 2 data ranks follow one rank, with the same bits under ove
   }
 }
 
+TEST_CASE("Muon trains gpt alike on any data ranks, and is refused under tensor parallelism") {
+  const auto muon = [](int stage) {
+    return quick_config(stage).set("optimizer", R"({"type": "muon", "params": {"lr": 0.05}})");
+  };
+  Options options = small_model();
+  options.steps = 20;
+  const Run alone = run(1, muon(2), options);
+  CHECK(alone.column("loss").back() < std::log(256) - 0.3);
+  check_same_bits(run(2, muon(3), options), alone);
+  CHECK_HAS(refusal(options, muon(2).set("tensor_parallel.autotp_size", "2")),
+            "optimizer.type is Muon and tensor_parallel.autotp_size is 2");
+}
+
 TEST_CASE("gpt supplies what a config leaves open, and nothing that it states") {
   const auto batch_of = [](const char* text) {
     std::pair<std::int64_t, std::int64_t> sizes;

@@ -29,6 +29,15 @@ std::int64_t choose_context(const Options& options, const Architecture& architec
                                        options.context, options.model, architecture.positions));
 }
 
+/// The engine would refuse c_attn's slices too, but in terms of their shape and not of the keys.
+void check_optimizer(const zerort::Config& config) {
+  if (config.tensor_parallel_size() == 1 || config.get("optimizer.type") != "Muon") return;
+  throw zerort::InputError(fmt::format(
+      "optimizer.type is Muon and tensor_parallel.autotp_size is {}, but Muon cannot take c_attn "
+      "once its queries, keys and values are split; change one of the two",
+      config.tensor_parallel_size()));
+}
+
 Corpus read_corpus(const Options& options, const Architecture& architecture) {
   if (!options.tokens.empty()) return Corpus::from_tokens(options.tokens);
   if (architecture.vocabulary != kBytes) {
@@ -45,6 +54,7 @@ Job::Job(const zerort::World& world, const zerort::Config& given_config,
          const Options& given_options)
     : options(given_options), config(with_defaults(given_config, given_options)) {
   options.check();
+  check_optimizer(config);
   if (options.model.empty()) {
     architecture = architecture_from_flags(options);
     initializer = random_initializer(architecture, options.seed);

@@ -121,7 +121,8 @@ class ColumnParallelLinear : public Linear {
     Shape bias{options.outputs};
     if (parts > 1 && rank.size > 1) {
       weight = {options.inputs, parts, options.outputs / parts};
-      bias = {parts, options.outputs / parts};
+      // With two dimensions, Muon would take it for a matrix. With three, it refuses it by name.
+      bias = {1, parts, options.outputs / parts};
     }
     options.weight.split_dimension = static_cast<int>(weight.extents().size()) - 1;
     options.bias.split_dimension = static_cast<int>(bias.extents().size()) - 1;

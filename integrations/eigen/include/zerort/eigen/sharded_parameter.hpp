@@ -28,8 +28,9 @@ struct TensorRank {
 /// Declares this rank's slice of a tensor. In a tensor group of one, that is a plain parameter.
 class ShardedParameter {
  public:
-  /// Local. `shape` and `options.init` are the whole tensor's, so that the model is the same in a
-  /// group of any size. Throws InputError unless the group divides `options.split_dimension`.
+  /// Local. `shape` and `options.init` are the whole tensor's. Each tensor rank calls `init` and
+  /// keeps its slice, so it must give all of them the same values: seed it for this tensor alone.
+  /// Throws InputError unless the group divides `options.split_dimension`.
   ShardedParameter(Unit& unit, const std::string& name, const Shape& shape, TensorRank rank,
                    ParameterOptions options = {})
       : ranks_(static_cast<std::size_t>(rank.size)), frozen_(options.frozen) {
