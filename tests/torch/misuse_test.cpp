@@ -88,12 +88,32 @@ TEST_CASE("changing a weight behind the engine's back is an error that names it"
   }
 }
 
-TEST_CASE("a frozen parameter that is thawed later is an error that names it") {
+TEST_CASE("freezing or unfreezing a parameter later is an error that names it") {
   Lora net;
-  TorchTrainer trainer = Recipe{}.trainer(lone_rank(), net);
-  net.last->bias.set_requires_grad(true);
-  CHECK_HAS(error_of<InputError>([&] { trainer.backward(loss_of(net, 0)); }),
-            "'last.bias' is frozen");
+  TorchTrainer trainer = Recipe{.stage = GENERATE(1, 3)}.trainer(lone_rank(), net);
+  SECTION("freezing") {
+    net.upper->down.set_requires_grad(false);
+    CHECK_HAS(error_of<InputError>([&] { trainer.backward(loss_of(net, 0)); }),
+              "'upper.down' was frozen after");
+  }
+  SECTION("unfreezing, even with no gradient") {
+    net.last->bias.set_requires_grad(true);
+    CHECK_HAS(error_of<InputError>([&] { trainer.backward({}); }),
+              "'last.bias' was unfrozen after");
+  }
+}
+
+TEST_CASE("ranks whose buffers differ all get an error that names one") {
+  const bool missing = GENERATE(false, true);
+  std::string errors[2];
+  World::run_threads(2, [&](World& world) {
+    Normed net;
+    if (world.rank() == 1 || !missing) {
+      net.last->register_buffer("table", at::zeros({2 + world.rank()}));
+    }
+    errors[world.rank()] = error_of<InputError>([&] { (void)Recipe{}.trainer(world, net); });
+  });
+  for (const std::string& error : errors) CHECK_HAS(error, "'last.table' [3] Float");
 }
 
 TEST_CASE("a module that cannot be trained is refused, and left as it was") {

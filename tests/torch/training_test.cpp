@@ -56,6 +56,34 @@ TEST_CASE("BatchNorm trains, and its statistics are the rank's own") {
                  train_plain(make_net<Normed>, alone).tensors) < 1e-5);
 }
 
+TEST_CASE("every rank starts from rank 0's buffers, except in a rank-local module") {
+  const auto configure = [](TorchParameter& parameter) {
+    if (parameter.name.starts_with("expert")) parameter.options.placement = Placement::rank_local;
+  };
+  const Recipe recipe{.type = GENERATE("fp32", "bf16"), .options = {configure}};
+  Tensors found[2];
+  World::run_threads(2, [&](World& world) {
+    const int rank = world.rank();
+    Normed net;
+    net.norm->mean.fill_(3 + rank);
+    net.norm->batches.fill_(5 + rank);
+    net.norm->mask.fill_(rank == 0);
+    net.register_buffer("empty", at::zeros({0}));
+    net.dense("expert", 7)
+        ->register_module("tally", std::make_shared<Module>())
+        ->register_buffer("counts", at::full({1 + rank}, 7 + rank));
+    TorchTrainer trainer = recipe.trainer(world, net);
+    const auto scope = trainer.gather_all();
+    found[rank] = tensors_of(net);
+  });
+  for (const int rank : {0, 1}) {
+    CHECK(found[rank].at("norm.running_mean").equal(at::full({kWidth}, 3.0)));
+    CHECK(found[rank].at("norm.num_batches_tracked").item<float>() == 5);
+    CHECK(found[rank].at("norm.mask").equal(at::ones({kWidth})));
+    CHECK(found[rank].at("expert.tally.counts").equal(at::full({1 + rank}, 7.0 + rank)));
+  }
+}
+
 TEST_CASE("in BF16, stages 2 and 3 give the same bits, on any number of ranks") {
   for (const MakeNet make :
        {make_net<Stack>, make_net<Tied>, make_net<Lora>, make_net<Experts>, make_net<Normed>}) {

@@ -42,6 +42,7 @@ class Declarer {
   void visit(torch::nn::Module& module, const std::string& path, std::optional<std::size_t> unit) {
     if (auto* own = dynamic_cast<TorchUnit*>(&module)) unit = unit_of(*own, path);
     const std::string prefix = path.empty() ? path : path + ".";
+    const std::size_t first_buffer = declared_.buffers.size();
 
     // Kernels such as BatchNorm's want their statistics in their weights' type.
     std::optional<c10::ScalarType> cast;
@@ -55,13 +56,23 @@ class Declarer {
     for (const auto& item : module.named_children()) {
       visit(*item.value(), prefix + item.key(), unit);
     }
+    if (first_buffer == declared_.buffers.size() || !is_local(module)) return;
+    for (auto& buffer : std::span(declared_.buffers).subspan(first_buffer)) buffer.local = true;
   }
 
  private:
   struct Known {
     std::size_t index = 0;
     c10::ScalarType type = c10::kFloat;
+    bool local = false;
   };
+
+  bool is_local(const torch::nn::Module& module) const {
+    const std::vector<at::Tensor> parameters = module.parameters();
+    return !parameters.empty() && std::ranges::all_of(parameters, [&](const at::Tensor& tensor) {
+      return known_.at(tensor.unsafeGetTensorImpl()).local;
+    });
+  }
 
   std::size_t unit_of(TorchUnit& module, const std::string& path) {
     const auto [known, is_new] = units_.try_emplace(&module, declared_.units.size());
@@ -110,7 +121,8 @@ class Declarer {
 
     const Parameter handle = unit.add(name, shape_of(tensor), options);
     declared_.weights.emplace_back(name, tensor, handle, *options.type, options.frozen);
-    return {declared_.weights.size() - 1, to_scalar_type(*options.type)};
+    return {declared_.weights.size() - 1, to_scalar_type(*options.type),
+            options.placement == Placement::rank_local};
   }
 
   /// Such a pair has two gradients, and would come apart at the first step.
@@ -141,7 +153,7 @@ class Declarer {
     // What DType cannot name, such as a mask of bool, is kept as bytes.
     declared_.model.add_buffer(
         name, view_of(to_dtype(type) ? values : at::atleast_1d(values).view(at::kByte)));
-    declared_.buffers.push_back({tensor, values});
+    declared_.buffers.push_back({name, tensor, values});
   }
 
   TorchDeclaration& declared_;

@@ -19,9 +19,12 @@ struct TorchDeclaration {
     std::vector<std::size_t> weights;
   };
   struct Buffer {
+    std::string name;
     at::Tensor tensor;
     /// What the engine knows: the same, unless it has to be cast, moved or made contiguous.
     at::Tensor values;
+    /// Whether it lies in a module whose parameters are all rank-local.
+    bool local = false;
   };
 
   TorchDeclaration(torch::nn::Module& module, const TorchOptions& options, DType type,

@@ -8,6 +8,7 @@
 #include <list>
 #include <utility>
 
+#include "buffers.hpp"
 #include "graph.hpp"
 #include "tensors.hpp"
 
@@ -112,12 +113,13 @@ void TorchState::attach(bool sharded) {
     standing_.push_back(stands(members) ? engine_.forward(members.unit, current_stream(device_))
                                         : Scope());
   }
+  broadcast_buffers(engine_.data_group(), declared_.buffers);
   for (TorchWeight& weight : declared_.weights) {
     weight.attach(device_);
     take_gradients(weight.tensor(),
                    [this, &weight](const at::Tensor& gradient) { hand_over(weight, gradient); });
   }
-  for (const auto& [tensor, values] : declared_.buffers) tensor.set_data(values);
+  for (const auto& buffer : declared_.buffers) buffer.tensor.set_data(buffer.values);
   for (std::size_t unit = 0; unit < declared_.units.size(); ++unit) {
     const TorchDeclaration::Members& members = declared_.units[unit];
     if (stands(members)) {

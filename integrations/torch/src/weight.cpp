@@ -73,6 +73,10 @@ void TorchWeight::check_untouched() {
     throw InputError("'" + name_ + "' no longer holds the engine's weights; move, cast or load a " +
                      "module before giving it to a TorchTrainer");
   }
+  if (tensor_.requires_grad() == frozen_) {
+    throw InputError("'" + name_ + "' was " + (frozen_ ? "unfrozen" : "frozen") +
+                     " after its TorchTrainer was made; set requires_grad before making one");
+  }
   if (std::exchange(version_, tensor_._version()) != tensor_._version()) {
     throw InputError("'" + name_ + "' was modified in place, which its master does not follow; " +
                      "set it with Engine::write()");

@@ -31,7 +31,8 @@ class TorchWeight {
 
   /// Lets autograd refuse a graph that was recorded before the update.
   void mark_updated();
-  /// Throws InputError if the program has written to the tensor or replaced its values.
+  /// Throws InputError if the program has written to the tensor, replaced it or changed
+  /// requires_grad.
   void check_untouched();
 
  private:

@@ -82,9 +82,9 @@ struct TorchOptions {
 /// Takes the place of a torch::optim::Optimizer. One thread at a time may use it and its module.
 class TorchTrainer {
  public:
-  /// Collective. Every rank starts from rank 0's values. The module's parameters become read-only
-  /// windows on the engine's weights, of the engine's type and device. If this throws, the module
-  /// is as it was.
+  /// Collective. Every rank starts from rank 0's parameters and buffers. The module's parameters
+  /// become read-only windows on the engine's weights, of the engine's type and device. If this
+  /// throws, the module is as it was.
   TorchTrainer(const World& world, const Config& config, torch::nn::Module& module,
                TorchOptions options = {});
   TorchTrainer(TorchTrainer&&) noexcept = default;
