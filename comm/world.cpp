@@ -153,6 +153,7 @@ Request::~Request() = default;
 
 void Request::wait(Stream stream) {
   if (!state_) return;
+  state_->side.device.check_stream(stream);
   state_->side.device.wait(stream, state_->done);
   state_->done = nullptr;
 }

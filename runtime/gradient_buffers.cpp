@@ -47,6 +47,7 @@ void GradientBuffers::take_back(std::size_t parameter) {
 }
 
 void GradientBuffers::hold_loan(std::size_t parameter, Stream stream) {
+  context_.device().check_stream(stream);
   start_holding(parameter, slots_[parameter].loan, stream);
 }
 
