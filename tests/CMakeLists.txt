@@ -5,7 +5,8 @@ endif()
 include(${Catch2_DIR}/Catch.cmake)
 
 add_library(zerort_test_main STATIC support/main.cpp)
-zerort_set_options(zerort_test_main)
+# It is all Catch2's code, and slow to optimise or to sanitize.
+target_compile_features(zerort_test_main PUBLIC cxx_std_20)
 target_compile_options(zerort_test_main PRIVATE -O0)
 target_link_libraries(zerort_test_main PUBLIC Catch2::Catch2)
 target_include_directories(zerort_test_main PUBLIC ${PROJECT_SOURCE_DIR})

@@ -43,9 +43,8 @@ std::optional<Value> integer_value(std::string_view text, const Type& type) {
   if (value.rounded && type.kind != Type::Kind::size) return std::nullopt;
   // A double drops digits past 2^53, so plain digits are read as they stand. Files write 1e30 or
   // Infinity for "no limit".
-  const char* const end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, value.integer);
-  if (error != std::errc() || stop != end) {
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), value.integer);
+  if (error != std::errc() || stop != text.data() + text.size()) {
     value.integer = *number >= 0x1p63 ? INT64_MAX : static_cast<std::int64_t>(*number);
   }
   value.json = std::to_string(value.integer);
@@ -107,7 +106,7 @@ std::optional<Value> convert(const Node& node, const Type& type) {
 }
 
 std::string describe_range(const Type& type) {
-  const std::string low = fmt::format("{} {}", type.excludes_low ? "above" : "at least", type.low);
+  std::string low = fmt::format("{} {}", type.excludes_low ? "above" : "at least", type.low);
   if (type.high == Type::kUnbounded) return low;
   return fmt::format("{} and {} {}", low, type.excludes_high ? "below" : "at most", type.high);
 }

@@ -16,10 +16,7 @@ def gpt2_sizes(width: int) -> list[int]:
 
 
 def step_seconds(device: str, width: int) -> float:
-    masters = [
-        torch.zeros(size, device=device, requires_grad=True)
-        for size in gpt2_sizes(width)
-    ]
+    masters = [torch.zeros(size, device=device, requires_grad=True) for size in gpt2_sizes(width)]
     weights = [torch.empty_like(master, dtype=torch.bfloat16) for master in masters]
     optimizer = torch.optim.AdamW(masters, weight_decay=0.01, fused=True)
     synchronize = torch.cuda.synchronize if device == "cuda" else torch.cpu.synchronize

@@ -19,7 +19,7 @@ auto on_each_rank(int ranks, Body body) {
 
 /// What `body` returns, which must be the same on every rank.
 template <class Body>
-auto on_all_ranks(int ranks, Body body) {
+auto on_all_ranks(int ranks, const Body& body) {
   const auto results = on_each_rank(ranks, body);
   CHECK(std::count(results.begin(), results.end(), results[0]) == ranks);
   return results[0];

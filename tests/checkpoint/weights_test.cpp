@@ -16,6 +16,7 @@ std::vector<float> exported(const SafetensorsReader& reader, const std::string& 
 void write_shard_of(const SafetensorsReader& from, const std::filesystem::path& file,
                     const std::vector<std::string>& names) {
   std::vector<TensorInfo> infos;
+  infos.reserve(names.size());
   for (const std::string& name : names) infos.push_back(*from.find(name));
   SafetensorsWriter writer(file, infos);
   for (const TensorInfo& info : infos) {

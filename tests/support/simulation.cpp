@@ -1,8 +1,13 @@
 #include "tests/support/simulation.hpp"
 
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 #include <unistd.h>
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(data, bytes) static_cast<void>(bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(data, bytes) static_cast<void>(bytes)
+#endif
 
 #include <algorithm>
 #include <cstring>
