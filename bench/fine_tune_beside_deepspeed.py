@@ -1,26 +1,48 @@
 #!/usr/bin/env python3
 """Fine-tunes a GPT-2 with torch_gpt and with DeepSpeed, on two CPU ranks, and plots both losses.
 
-Both get the same weights, batches and config. It fails if a step's losses differ by over 2%.
+Both get the same weights, batches, config, threads and allocator settings. It also compares their
+speed, and fails if a step's losses differ by over 2%.
 Needs: pip install torch transformers deepspeed matplotlib
 """
 
 import argparse
 import json
 import os
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 from matplotlib.figure import Figure
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).resolve().parents[1]
 RANKS = 2
 TOLERANCE = 0.02
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // RANKS)),
+    # Freed memory stays in the process, which spares both the page faults of their temporaries.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+}
+
+
+@dataclass
+class Run:
+    losses: list[float]
+    ends: list[float]  # When each step ended, in seconds.
+
+    def step_seconds(self) -> float:
+        """The median, without the first step."""
+        return statistics.median(end - start for start, end in pairwise(self.ends))
 
 
 def split_mix(index: int) -> int:
@@ -49,23 +71,23 @@ def start_deepspeed(rank: int, args: argparse.Namespace, work: Path) -> Any:
     import deepspeed
     from transformers import AutoModelForCausalLM
 
-    # Plain Gloo will do for losses, and spares the compiling of DeepSpeed's shared-memory op.
+    # Only inference uses this extension, and starting would compile it.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // RANKS))
     torch.distributed.init_process_group(
         "gloo", init_method=(work / "rendezvous").as_uri(), rank=rank, world_size=RANKS
     )
+    gelu = {"activation_function": "gelu_pytorch_tanh"} if args.fused_gelu else {}
     model = AutoModelForCausalLM.from_pretrained(
-        args.model, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0, use_cache=False
+        args.model, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0, use_cache=False, **gelu
     )
     groups = [
         {"params": [one for one in model.parameters() if one.dim() > 1]},
         {"params": [one for one in model.parameters() if one.dim() == 1], "weight_decay": 0},
     ]
     config = json.loads(args.config.read_text())
-    if args.bf16:
-        config["bf16"] = {"enabled": True}
-    return deepspeed.initialize(model=model, model_parameters=groups, config=config)[0]
+    config["bf16"] = {"enabled": args.bf16}
+    optimizer = torch.optim.AdamW(groups, **config.pop("optimizer")["params"], fused=True)
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
 def deepspeed_rank(rank: int, args: argparse.Namespace, work: Path) -> None:
@@ -74,6 +96,7 @@ def deepspeed_rank(rank: int, args: argparse.Namespace, work: Path) -> None:
     rounds = engine.gradient_accumulation_steps()
     size = engine.train_micro_batch_size_per_gpu()
     losses = torch.zeros(args.steps, dtype=torch.float64)
+    ends = [0.0] * args.steps
     for turn in range(args.steps * rounds):
         batch = micro_batch(tokens, turn * RANKS + rank, size, args.context)
         logits = engine(batch[:, :-1]).logits.float()
@@ -81,35 +104,64 @@ def deepspeed_rank(rank: int, args: argparse.Namespace, work: Path) -> None:
         losses[turn // rounds] += loss.item() / (rounds * RANKS)
         engine.backward(loss)
         engine.step()
+        ends[turn // rounds] = time.perf_counter()
     torch.distributed.all_reduce(losses)
     if rank == 0:
-        (work / "deepspeed.json").write_text(json.dumps(losses.tolist()))
+        (work / "deepspeed.json").write_text(json.dumps([losses.tolist(), ends]))
     torch.distributed.destroy_process_group()
 
 
-def run_deepspeed(args: argparse.Namespace, work: Path) -> list[float]:
+def run_deepspeed(args: argparse.Namespace) -> Run:
     processes: Any = torch.multiprocessing
-    processes.spawn(deepspeed_rank, (args, work), nprocs=RANKS)
-    return [float(loss) for loss in json.loads((work / "deepspeed.json").read_text())]
+    with tempfile.TemporaryDirectory() as work:
+        processes.spawn(deepspeed_rank, (args, Path(work)), nprocs=RANKS)
+        return Run(*json.loads(Path(work, "deepspeed.json").read_text()))
 
 
-def run_torch_gpt(args: argparse.Namespace, work: Path) -> list[float]:
-    metrics = work / "metrics.jsonl"
+def run_torch_gpt(args: argparse.Namespace, model: Path, bf16: bool) -> Run:
     flags = {
         "--config": args.config,
-        "--model": args.model,
+        "--model": model,
         "--tokens": args.model / "tokens.safetensors",
         "--context": args.context,
         "--steps": args.steps,
         "--sample": 0,
-        "--metrics": metrics,
+        "--metrics": "/dev/stdout",
     }
     command = [args.bin / "zerort", "launch", "-n", str(RANKS), args.bin / "torch_gpt"]
     command += [f"{flag}={value}" for flag, value in flags.items()]
-    if args.bf16:
-        command.append("--set=bf16.enabled=true")
-    subprocess.run(command, check=True, stdout=sys.stderr)
-    return [float(json.loads(line)["loss"]) for line in metrics.read_text().splitlines()]
+    command.append(f"--set=bf16.enabled={json.dumps(bf16)}")
+    run = Run([], [])
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
+        for line in job.stdout or ():
+            if line.startswith("{"):  # A step's metrics, which come as it ends.
+                run.ends.append(time.perf_counter())
+                run.losses.append(float(json.loads(line)["loss"]))
+    if job.returncode != 0:
+        sys.exit("torch_gpt failed")
+    return run
+
+
+def gaps_between(run: Run, reference: Run) -> list[float]:
+    return [abs(one / other - 1) for one, other in zip(run.losses, reference.losses, strict=True)]
+
+
+def explain_bf16(args: argparse.Namespace, ours: Run, theirs: Run) -> None:
+    """DeepSpeed makes its masters from weights that it has rounded. This shows what that does."""
+    fp32 = run_torch_gpt(args, args.model, bf16=False)
+    with tempfile.TemporaryDirectory() as folder:
+        for file in args.model.glob("*.json"):
+            shutil.copy(file, folder)
+        for file in args.model.glob("model*.safetensors"):
+            weights = {name: values.bfloat16() for name, values in load_file(file).items()}
+            save_file(weights, Path(folder, file.name))
+        rounded = run_torch_gpt(args, Path(folder), bf16=True)
+    print(f"{'furthest from':32}{'DeepSpeed':>10}{'FP32':>10}")
+    runs = {"torch_gpt": ours, "torch_gpt, from rounded weights": rounded, "DeepSpeed": theirs}
+    for name, run in runs.items():
+        print(
+            f"{name:32}{max(gaps_between(run, theirs)):10.3%}{max(gaps_between(run, fp32)):10.3%}"
+        )
 
 
 def plot(ours: list[float], theirs: list[float], title: str, file: Path) -> None:
@@ -129,7 +181,14 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="a folder that scripts/prepare_gpt2.py made")
     parser.add_argument("--bin", type=Path, default=ROOT / "build" / "bin")
     parser.add_argument("--config", type=Path, default=ROOT / "bench" / "fine_tune.json")
-    parser.add_argument("--bf16", action="store_true", help="whatever the config says")
+    parser.add_argument(
+        "--bf16", action="store_true", help="and not FP32, whatever the config says"
+    )
+    parser.add_argument(
+        "--fused-gelu",
+        action="store_true",
+        help="gives transformers' model PyTorch's GELU kernel, which torch_gpt calls",
+    )
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--context", type=int, default=32)
     parser.add_argument("--plot", type=Path, default=Path("fine-tune.png"))
@@ -137,17 +196,25 @@ def main() -> None:
     for needed in (args.model / "tokens.safetensors", args.bin / "torch_gpt", args.config):
         if not needed.exists():
             parser.error(f"there is no {needed}")
+    if args.steps < 2:
+        parser.error("--steps must be at least 2, since the first is not timed")
+    if json.loads(args.config.read_text()).get("optimizer", {}).get("type") != "AdamW":
+        parser.error(f"the optimizer of {args.config} must be AdamW")
 
-    with tempfile.TemporaryDirectory() as work:
-        ours = run_torch_gpt(args, Path(work))
-        theirs = run_deepspeed(args, Path(work))
-    plot(ours, theirs, f"{args.model.resolve().name} on {RANKS} ranks", args.plot)
+    os.environ.update(ENVIRONMENT)
+    ours = run_torch_gpt(args, args.model, args.bf16)
+    theirs = run_deepspeed(args)
+    plot(ours.losses, theirs.losses, f"{args.model.resolve().name} on {RANKS} ranks", args.plot)
 
-    gaps = [abs(our / their - 1) for our, their in zip(ours, theirs, strict=True)]
+    gaps = gaps_between(ours, theirs)
     print("step  torch_gpt  DeepSpeed  difference")
-    for step, (our, their, gap) in enumerate(zip(ours, theirs, gaps, strict=True), 1):
+    for step, (our, their, gap) in enumerate(zip(ours.losses, theirs.losses, gaps, strict=True), 1):
         print(f"{step:4}  {our:9.4f}  {their:9.4f}  {gap:10.3%}")
     print(f"At most {max(gaps):.3%} apart. The curves are in {args.plot}.")
+    if args.bf16:
+        explain_bf16(args, ours, theirs)
+    our, their = ours.step_seconds(), theirs.step_seconds()
+    print(f"A step takes {our:.3f} s, and {their:.3f} s in DeepSpeed: {their / our:.2f}x.")
     if not all(gap <= TOLERANCE for gap in gaps):
         sys.exit(f"That is more than {TOLERANCE:.0%}")
 
