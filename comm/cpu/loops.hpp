@@ -17,7 +17,13 @@ void accumulate(std::span<const void* const> sources, DType type, const Sum& sum
 void sum_into_all(std::span<void* const> buffers, DType type, std::int64_t begin,
                   std::int64_t count);
 
+/// Streamed stores go past the cache, and suit output that is too large to stay there.
+enum class Stores : std::uint8_t { cached, streamed };
+
 /// Does `count` of the task's elements, from element `begin` on.
-void convert(const ConvertTask& task, std::int64_t begin, std::int64_t count);
+void convert_with(Stores stores, const ConvertTask& task, std::int64_t begin, std::int64_t count);
+inline void convert(const ConvertTask& task, std::int64_t begin, std::int64_t count) {
+  convert_with(Stores::cached, task, begin, count);
+}
 
 }  // namespace zerort::cpu

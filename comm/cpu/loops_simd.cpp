@@ -98,6 +98,10 @@ HWY_FLATTEN void add_floats(Sources sources, const Sum& sum, std::int64_t begin,
         std::fill(scratch + count, scratch + kBlock, 0.0F);
         block = scratch;
       }
+      // The squares need no memory, which would otherwise stand idle meanwhile.
+      if (values != nullptr && at + 3 * kBlock <= end) {
+        for (int i = 0; i < kBlock; i += 16) hwy::Prefetch(values + at + 2 * kBlock + i);
+      }
       sum.squares[at / kBlock] = block_squares(block);
     }
   }
@@ -181,28 +185,33 @@ void sum_range_into_all(std::span<void* const> buffers, DType type, std::int64_t
 }
 
 template <class From, class To>
-HWY_FLATTEN void convert_floats(const From* from, To* to, std::int64_t count, float scale) {
+HWY_FLATTEN void convert_floats(const From* from, To* to, std::int64_t count, float scale,
+                                cpu::Stores stores) {
   std::int64_t i = 0;
+  if (stores == cpu::Stores::streamed && StreamedVectors::suits(to, count)) {
+    for (; i + kLanes <= count; i += kLanes) StreamedVectors::put(load(from + i) * scale, to + i);
+    hwy::FlushStream();
+  }
   for (; i + kLanes <= count; i += kLanes) store(load(from + i) * scale, to + i);
   for (; i < count; ++i) Scalars::put(Scalars::get(from + i) * scale, to + i);
 }
 
 template <class From>
-void convert_from(const ConvertTask& task) {
+void convert_from(const ConvertTask& task, cpu::Stores stores) {
   const auto* from = static_cast<const From*>(task.from);
   if (task.to_type == DType::f32) {
-    convert_floats(from, static_cast<float*>(task.to), task.count, task.scale);
+    convert_floats(from, static_cast<float*>(task.to), task.count, task.scale, stores);
   } else if (task.to_type == DType::bf16) {
-    convert_floats(from, static_cast<BFloat16*>(task.to), task.count, task.scale);
+    convert_floats(from, static_cast<BFloat16*>(task.to), task.count, task.scale, stores);
   } else {
-    convert_floats(from, static_cast<Float16*>(task.to), task.count, task.scale);
+    convert_floats(from, static_cast<Float16*>(task.to), task.count, task.scale, stores);
   }
 }
 
-void convert_all(const ConvertTask& task) {
-  if (task.from_type == DType::f32) return convert_from<float>(task);
-  if (task.from_type == DType::bf16) return convert_from<BFloat16>(task);
-  convert_from<Float16>(task);
+void convert_all(const ConvertTask& task, cpu::Stores stores) {
+  if (task.from_type == DType::f32) return convert_from<float>(task, stores);
+  if (task.from_type == DType::bf16) return convert_from<BFloat16>(task, stores);
+  convert_from<Float16>(task, stores);
 }
 
 }  // namespace
@@ -226,11 +235,13 @@ void cpu::sum_into_all(std::span<void* const> buffers, DType type, std::int64_t 
   HWY_DYNAMIC_DISPATCH(sum_range_into_all)(buffers, type, begin, begin + count);
 }
 
-void cpu::convert(const ConvertTask& task, std::int64_t begin, std::int64_t count) {
+void cpu::convert_with(Stores stores, const ConvertTask& task, std::int64_t begin,
+                       std::int64_t count) {
   const void* from = advance(task.from, task.from_type, begin);
   void* to = advance(task.to, task.to_type, begin);
   if (task.from_type != task.to_type || task.scale != 1) {
-    HWY_DYNAMIC_DISPATCH(convert_all)({from, task.from_type, to, task.to_type, count, task.scale});
+    const ConvertTask part{from, task.from_type, to, task.to_type, count, task.scale};
+    HWY_DYNAMIC_DISPATCH(convert_all)(part, stores);
   } else if (from != to) {
     std::memcpy(to, from, bytes_of(task.to_type, count));
   }

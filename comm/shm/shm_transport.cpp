@@ -19,6 +19,8 @@ namespace {
 constexpr std::int64_t kUnlimited = INT64_MAX;
 /// One shot has every rank add everything: fewer meetings, but more work.
 constexpr std::int64_t kOneShotBytes = 4 << 10;
+/// A larger gather leaves little of itself in cache, since its sources pass through there too.
+constexpr std::int64_t kCachedBytes = 8 << 20;
 
 /// Waits for member 0 to make the first channel, before which there is nowhere to meet.
 std::int64_t await_first_channel(const Segment& segment, Member& self) {
@@ -184,9 +186,11 @@ void ShmTransport::push(std::span<const GatherPiece> pieces, const Round& round)
     std::int64_t count;
   };
   std::vector<Task> tasks;
+  std::int64_t bytes = 0;
   for (std::size_t i = 0; i < round.size(); ++i) {
     const Slice& slice = round[i];
     const GatherPiece& piece = pieces[slice.piece];
+    bytes += bytes_of(piece.type, slice.count);
     if (piece.owner != rank()) continue;
     const void* source = advance(piece.source, piece.source_type, slice.begin);
     Task task{{source, piece.source_type, nullptr, piece.type, slice.count}, {}, slice.count};
@@ -205,10 +209,15 @@ void ShmTransport::push(std::span<const GatherPiece> pieces, const Round& round)
     }
     if (!task.destinations.empty()) tasks.push_back(std::move(task));
   }
-  for_each_range(tasks, threads_, [](const Task& task, std::int64_t begin, std::int64_t count) {
+  const cpu::Stores stores = bytes > kCachedBytes ? cpu::Stores::streamed : cpu::Stores::cached;
+  for_each_range(tasks, threads_, [=](const Task& task, std::int64_t begin, std::int64_t count) {
+    ConvertTask convert = task.convert;
+    if (task.destinations.size() == 1) {
+      convert.to = task.destinations.front();
+      return cpu::convert_with(stores, convert, begin, count);
+    }
     // In stretches that stay in cache, so that memory gives the source only once.
     constexpr std::int64_t kStretch = 16 * kBlock;
-    ConvertTask convert = task.convert;
     for (std::int64_t at = begin; at < begin + count; at += kStretch) {
       for (void* destination : task.destinations) {
         convert.to = destination;

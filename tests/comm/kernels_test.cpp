@@ -11,6 +11,7 @@
 
 #include "comm/cpu/cpu_kernels.hpp"
 #include "comm/cpu/loops.hpp"
+#include "device/cpu/host_memory.hpp"
 #include "tests/support/check.hpp"
 
 #if defined(__x86_64__)
@@ -205,6 +206,40 @@ TEST_CASE("a cast scales in FP32 before it rounds, on any number of threads") {
                  {});
     CHECK(first_difference(narrow, expected) == -1);
   }
+}
+
+TEST_CASE("a cast that is streamed past the cache has the same bits, tail included") {
+  const std::vector<float> values = random_floats(40'007, 5);
+  const std::vector<BFloat16> expected(values.begin(), values.end());
+  on_every_target([&] {
+    const Buffer aligned = allocate_private(bytes_of(DType::bf16, std::ssize(values)));
+    const ConvertTask task{values.data(), DType::f32, aligned.data(), DType::bf16};
+    cpu::convert_with(cpu::Stores::streamed, task, 0, std::ssize(values));
+    const auto* cast = reinterpret_cast<const BFloat16*>(aligned.data());
+    CHECK(first_difference(std::vector(cast, cast + values.size()), expected) == -1);
+  });
+}
+
+TEST_CASE("an all-reduce's sum replaces every term, and nothing outside its range") {
+  constexpr std::int64_t kBegin = kBlock;
+  constexpr std::int64_t kEnd = 3001;
+  std::vector<std::vector<BFloat16>> terms;
+  for (const unsigned seed : {1, 2, 3}) {
+    const std::vector<float> values = random_floats(kEnd + 5, seed);
+    terms.emplace_back(values.begin(), values.end());
+  }
+  auto expected = terms;
+  for (std::int64_t i = kBegin; i < kEnd; ++i) {
+    float sum = 0;
+    for (const auto& term : terms) sum += static_cast<float>(term[i]);
+    for (auto& each : expected) each[i] = BFloat16(sum);
+  }
+  on_every_target([&] {
+    auto sums = terms;
+    void* const buffers[] = {sums[0].data(), sums[1].data(), sums[2].data()};
+    cpu::sum_into_all(buffers, DType::bf16, kBegin, kEnd - kBegin);
+    for (int rank = 0; rank < 3; ++rank) CHECK(first_difference(sums[rank], expected[rank]) == -1);
+  });
 }
 
 TEST_CASE("the caller's rounding and denormal modes change nothing, and are left as they were") {
