@@ -19,6 +19,7 @@ from report import Result, chart, table
 HERE = Path(__file__).resolve().parent
 CONFIG = HERE.parent / "step.json"
 RANKS = 2
+BUCKETS = [1e7, 5e7, 5e8]
 
 
 @dataclass
@@ -121,7 +122,7 @@ def parse_options() -> argparse.Namespace:
     add("--out", type=Path, default=build / "peers", help="gets results.json and peers.svg")
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="which to run")
     add("--keep", action="store_true", help="keep the other peers' results from earlier runs")
-    add("--buckets", nargs="+", type=float, default=[5e7], help="DeepSpeed's; its best counts")
+    add("--buckets", nargs="+", type=float, default=BUCKETS, help="DeepSpeed's; its best counts")
     add("--steps", type=int, default=3, help="for each run of a peer; its best counts")
     add("--layers", type=int, default=12, help="transformer layers")
     add("--width", type=int, default=768, help="the model's width")

@@ -55,7 +55,7 @@ def bar(left: int, y: int, share: float, words: str) -> str:
 
 
 def chart(results: list[Result], subtitle: str) -> str:
-    """SVG. At each stage, zerort's bars are from its run beside the fastest peer."""
+    """SVG. At each stage, zerort's slowest run stands against the fastest peer."""
     slowest = max(max(each.seconds, each.our_seconds) for each in results)
     largest = max(max(each.mebibytes, each.our_mebibytes) for each in results)
 
@@ -75,9 +75,9 @@ def chart(results: list[Result], subtitle: str) -> str:
     y = 116
     for stage in sorted({each.stage for each in results}):
         peers = sorted((each for each in results if each.stage == stage), key=lambda r: r.seconds)
-        best = peers[0]
-        remark = f", {best.seconds / best.our_seconds:.1f} times as fast"
-        ours = row(y, f"zerort stage {stage}", best.our_seconds, best.our_mebibytes, remark)
+        worst = max(peers, key=lambda each: each.our_seconds)
+        remark = f", {peers[0].seconds / worst.our_seconds:.1f} times as fast"
+        ours = row(y, f"zerort stage {stage}", worst.our_seconds, worst.our_mebibytes, remark)
         parts.append(f'<g class="ours">{ours}</g>')
         for peer in peers:
             y += ROW
