@@ -19,6 +19,7 @@ class Communicator {
   virtual void reduce_scatter(Tag tag, std::vector<ReducePiece> pieces, Stream stream) = 0;
   virtual void all_gather(Tag tag, std::vector<GatherPiece> pieces, Stream stream) = 0;
   virtual void all_reduce(Tag tag, void* values, DType type, std::int64_t count, Stream stream) = 0;
+  /// On the CPU it takes only a plain sum.
   virtual void reduce_natively(Tag tag, const NativeReduce& reduce, Stream stream) = 0;
 
   /// Local. Device memory that peers reach quickest, or `plain` memory where that is as good.

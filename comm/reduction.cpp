@@ -200,8 +200,13 @@ std::unique_ptr<Reduction> make_reduction(const Settings& settings, const Reduct
   std::vector<int> names(parts.transport.size());
   for (int rank = 0; rank < std::ssize(names); ++rank) names[rank] = parts.transport.host_of(rank);
   Hosts hosts(names);
-  const ReductionMethod method(settings, {parts.transport.size(), hosts.count()});
+  ReductionMethod method(settings, {parts.transport.size(), hosts.count()});
   if (method.algorithm == ReductionAlgorithm::native) {
+    if (parts.device.is_host()) {
+      // MPI can only sum. The cast that packs the terms takes the factor, and still rounds once.
+      method.prescale *= std::exchange(method.collective_factor, 1.0F);
+      method.op = NativeReduce::Op::sum;
+    }
     return std::make_unique<NativeReduction>(method, parts);
   }
   if (method.algorithm == ReductionAlgorithm::hierarchical) {

@@ -1,24 +1,8 @@
 #include "comm/transport.hpp"
 
-#include <array>
 #include <vector>
 
-#include "comm/cpu/loops.hpp"
-#include "device/cpu/parallel.hpp"
-
 namespace zerort {
-
-void Transport::reduce_natively(const Tag& tag, const NativeReduce& reduce) {
-  // NCCL scales each term as it loads it. MPI has no such operation, so here it is a pass.
-  if (reduce.op != NativeReduce::Op::sum) {
-    const float factor =
-        reduce.op == NativeReduce::Op::average ? 1 / static_cast<float>(size()) : reduce.factor;
-    const ConvertTask scale{reduce.terms, reduce.type,           reduce.terms,
-                            reduce.type,  reduce.count * size(), factor};
-    for_each_range(std::array{scale}, threads(), cpu::convert);
-  }
-  sum_natively(tag, reduce);
-}
 
 void Transport::sum_natively(const Tag& tag, const NativeReduce& reduce) {
   std::vector<ReducePiece> pieces;

@@ -38,7 +38,8 @@ class Transport {
   virtual void all_gather(const Tag& tag, std::span<const GatherPiece> pieces) = 0;
   /// In place, with the bits of TwoShots.
   virtual void all_reduce(const Tag& tag, void* values, DType type, std::int64_t count) = 0;
-  void reduce_natively(const Tag& tag, const NativeReduce& reduce);
+  /// Its `op` must be a plain sum. With no library to ask, the result is rounded once.
+  virtual void sum_natively(const Tag& tag, const NativeReduce& reduce);
   /// The new group has its own sequence of operations, and starts with this one's settings.
   virtual std::shared_ptr<Transport> split(int color, int key) = 0;
 
@@ -73,10 +74,6 @@ class Transport {
     }
     return false;
   }
-
- protected:
-  /// A native sum, whose terms have been scaled. With no library to ask, it is rounded once.
-  virtual void sum_natively(const Tag& tag, const NativeReduce& reduce);
 };
 
 }  // namespace zerort

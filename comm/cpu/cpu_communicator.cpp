@@ -24,7 +24,7 @@ void CpuCommunicator::all_reduce(Tag tag, void* values, DType type, std::int64_t
 
 void CpuCommunicator::reduce_natively(Tag tag, const NativeReduce& reduce, Stream stream) {
   run_in_turn(std::move(tag), stream,
-              [this, reduce](const Tag& name) { transport_->reduce_natively(name, reduce); });
+              [this, reduce](const Tag& name) { transport_->sum_natively(name, reduce); });
 }
 
 Buffer CpuCommunicator::allocate_shared(std::int64_t bytes, const Allocate& plain) {

@@ -29,6 +29,7 @@ class MpiTransport final : public Transport {
   void reduce_scatter(const Tag& tag, std::span<const ReducePiece> pieces) override;
   void all_gather(const Tag& tag, std::span<const GatherPiece> pieces) override;
   void all_reduce(const Tag& tag, void* values, DType type, std::int64_t count) override;
+  void sum_natively(const Tag& tag, const NativeReduce& reduce) override;
   std::shared_ptr<Transport> split(int color, int key) override;
 
   Buffer allocate_shared(std::int64_t bytes) override { return host_->allocate_shared(bytes); }
@@ -58,8 +59,6 @@ class MpiTransport final : public Transport {
     std::int64_t lane;
     Requests requests;
   };
-
-  void sum_natively(const Tag& tag, const NativeReduce& reduce) override;
 
   bool alone() const { return host_->size() == size(); }
   bool is_near(int other) const { return host_of(other) == host_of(rank()); }

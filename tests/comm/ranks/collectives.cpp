@@ -193,20 +193,17 @@ void check_common_buffer(Transport& transport) {
 
 /// The library may add in any order, and round after each step.
 template <class T>
-void check_native(Transport& transport, std::int64_t count, NativeReduce::Op op, double epsilon) {
+void check_native(Transport& transport, std::int64_t count, double epsilon) {
   const int ranks = transport.size();
   const Operand<T> terms(transport, Place::mixed, count * ranks);
   const Operand<T> result(transport, Place::staged, count);
   terms.fill([&](auto i) { return input<T>(transport.rank(), i); });
-  transport.reduce_natively("a native sum",
-                            {terms.data(), result.data(), dtype_of<T>(), count, op, 0.3F});
-  const double factors[] = {1, 1.0 / ranks, 0.3F};
-  const double factor = factors[static_cast<int>(op)];
+  transport.sum_natively("a native sum", {terms.data(), result.data(), dtype_of<T>(), count});
   for (std::int64_t i = 0; i < count; ++i) {
     double exact = 0;
     double size = 1e-3;
     for (int from = 0; from < ranks; ++from) {
-      const double term = static_cast<float>(input<T>(from, transport.rank() * count + i)) * factor;
+      const double term = static_cast<float>(input<T>(from, transport.rank() * count + i));
       exact += term;
       size += std::abs(term);
     }
@@ -282,15 +279,12 @@ void check_collectives(World& world) {
   // More pieces than a round has addresses for.
   check_bucket(transport, Place::in_place, std::vector<std::int64_t>(9000, 3));
 
-  for (const auto op :
-       {NativeReduce::Op::sum, NativeReduce::Op::average, NativeReduce::Op::premultiplied_sum}) {
-    for (const std::int64_t count : {0, 1, 1031}) {
-      check_native<float>(transport, count, op, 0x1p-24);
-      check_native<BFloat16>(transport, count, op, 0x1p-8);
-      check_native<Float16>(transport, count, op, 0x1p-11);
-    }
+  for (const std::int64_t count : {0, 1, 1031}) {
+    check_native<float>(transport, count, 0x1p-24);
+    check_native<BFloat16>(transport, count, 0x1p-8);
+    check_native<Float16>(transport, count, 0x1p-11);
   }
-  if (world.size() <= 3) check_native<float>(transport, kLarge, NativeReduce::Op::average, 0x1p-24);
+  if (world.size() <= 3) check_native<float>(transport, kLarge, 0x1p-24);
   check_common_buffer(transport);
   check_network_bytes(world);
   check_consensus(transport);

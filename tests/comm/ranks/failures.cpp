@@ -63,7 +63,7 @@ void check_late_for_native(const World& world) {
   Transport& transport = *WorldState::of(*trial.group).transport;
   float sum = 0;
   const auto reduce = [&] {
-    transport.reduce_natively("a native sum", {trial.values.data(), &sum, DType::f32, 1});
+    transport.sum_natively("a native sum", {trial.values.data(), &sum, DType::f32, 1});
   };
   if (world.rank() == 0) trial.group->set_timeout(200ms);
   if (!trial.culprit) expect_error<CommunicationError>(reduce, {"did not come to a native sum"});
