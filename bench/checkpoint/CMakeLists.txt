@@ -1,1 +1,1 @@
-zerort_add_program(bench_checkpoint SOURCES main.cpp LIBRARIES zerort_example_common)
+zerort_add_program(bench_checkpoint SOURCES main.cpp LIBRARIES zerort_bench_common)

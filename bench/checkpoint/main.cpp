@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "common/program.hpp"
+#include "workload.hpp"
 
 namespace {
 
@@ -21,59 +22,6 @@ namespace fs = std::filesystem;
 constexpr std::int64_t kWidth = 768;
 constexpr std::int64_t kVocabulary = 50257;
 constexpr double kMiB = 1 << 20;
-
-struct Layer {
-  zerort::Unit unit;
-  std::vector<zerort::Parameter> parameters;
-};
-
-std::vector<Layer> declare_gpt2(zerort::Model& model) {
-  const auto ramp = [](std::span<float> values) {
-    for (std::size_t i = 0; i < values.size(); ++i)
-      values[i] = static_cast<float>(i % 1021) * 1e-4F;
-  };
-  std::vector<Layer> layers;
-  const auto add_layer = [&](const std::string& name, const std::vector<zerort::Shape>& shapes) {
-    Layer& layer = layers.emplace_back(Layer{model.add_unit(name)});
-    for (const zerort::Shape& shape : shapes) {
-      const std::string number = std::to_string(layer.parameters.size());
-      layer.parameters.push_back(layer.unit.add(name + "." + number, shape, {.init = ramp}));
-    }
-  };
-  constexpr std::int64_t w = kWidth;
-  add_layer("embeddings", {{kVocabulary, w}, {1024, w}});
-  for (int block = 0; block < 12; ++block) {
-    add_layer("h." + std::to_string(block), {{w},
-                                             {w},
-                                             {w, 3 * w},
-                                             {3 * w},
-                                             {w, w},
-                                             {w},
-                                             {w},
-                                             {w},
-                                             {w, 4 * w},
-                                             {4 * w},
-                                             {4 * w, w},
-                                             {w}});
-  }
-  add_layer("ln_f", {{w}, {w}});
-  return layers;
-}
-
-void train_one_step(zerort::Engine& engine, const std::vector<Layer>& layers) {
-  do {
-    for (const Layer& layer : layers) engine.forward(layer.unit).close();
-    for (auto layer = layers.rbegin(); layer != layers.rend(); ++layer) {
-      const zerort::Scope scope = engine.backward(layer->unit);
-      if (!engine.micro_batch()) continue;
-      for (auto weight = layer->parameters.rbegin(); weight != layer->parameters.rend(); ++weight) {
-        zerort::Gradient gradient = engine.gradient(*weight, zerort::Fill::uninitialized);
-        zerort::convert(scope[*weight], gradient.view());
-        engine.gradient_ready(std::move(gradient));
-      }
-    }
-  } while (!engine.step().boundary);
-}
 
 /// Runs `use` on a descriptor of the file. It returns whether it worked.
 void with_file(const fs::path& path, int flags, const std::function<bool(int)>& use) {
@@ -206,12 +154,13 @@ void run(const zerort::World& world, const zerort::Config& config, const fs::pat
   if (world.rank() == 0 && !fs::create_directory(directory)) {
     throw zerort::InputError(directory.string() + " is in the way");
   }
-  zerort::Model model;
-  const std::vector<Layer> layers = declare_gpt2(model);
+  const bench::Table table(config.dtype());
+  const bench::Network network(12, kWidth, table);
+  const bool counts_tokens = config.get("zerort.reduction.average") == "tokens";
   std::optional<zerort::Engine> engine;
   const std::vector<std::pair<const char*, std::function<void()>>> phases{
-      {"starting", [&] { engine.emplace(world, config, model); }},
-      {"training", [&] { train_one_step(*engine, layers); }},
+      {"starting", [&] { engine.emplace(world, config, network.model); }},
+      {"training", [&] { bench::run_step(*engine, network, table, counts_tokens); }},
       {"saving", [&] { zerort::Checkpoints(*engine, directory / "saved").save(); }},
       {"loading", [&] { zerort::load_checkpoint(*engine, directory / "saved"); }},
       {"exporting", [&] { zerort::export_weights(*engine, directory / "export"); }}};

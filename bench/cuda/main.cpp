@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "base/fail.hpp"
+#include "bench/common/gpt2_shapes.hpp"
 #include "comm/cuda/gpu_communicator.hpp"
 #include "comm/world_state.hpp"
 #include "runtime/runtime.hpp"
@@ -101,16 +102,6 @@ void measure_kernels(const Backend& backend, std::int64_t count) {
   compare("AdamW", 30, [&] { backend.updates->update(rule_for({{}, 100}), 1e-3F, {task}, {}); });
 }
 
-/// GPT-2's tensors, as bench/cuda/torch_step.py has them.
-std::vector<std::int64_t> gpt2_sizes(std::int64_t width) {
-  std::vector<std::int64_t> sizes = {50257 * width, 1024 * width, width, width};
-  for (int layer = 0; layer < 12; ++layer) {
-    for (const std::int64_t times : {3, 1, 4, 4}) sizes.push_back(times * width * width);
-    for (const std::int64_t times : {3, 1, 4, 1, 1, 1, 1, 1}) sizes.push_back(times * width);
-  }
-  return sizes;
-}
-
 /// Engine::step(), once the gradients have been added. A boundary that is forced has had no notice,
 /// and so takes the squares in a pass of its own.
 double step_seconds(const World& world, DeviceKind kind, std::int64_t width, bool forced) {
@@ -118,7 +109,10 @@ double step_seconds(const World& world, DeviceKind kind, std::int64_t width, boo
     "gradient_clipping": 1, "zero_optimization": {"stage": 2},
     "optimizer": {"type": "AdamW", "params": {"weight_decay": 0.01}}})");
   config.set("gradient_accumulation_steps", forced ? "2" : "1");
-  const std::vector<std::int64_t> sizes = gpt2_sizes(width);
+  std::vector<std::int64_t> sizes;
+  for (const bench::TensorShape& tensor : bench::gpt2_shapes(12, width)) {
+    sizes.push_back(tensor.shape.elements());
+  }
   Model model;
   Unit unit = model.add_unit("all");
   std::vector<Parameter> parameters;

@@ -1,4 +1,4 @@
 zerort_add_program(bench_step
-  SOURCES main.cpp machine.cpp reference.cpp workload.cpp LIBRARIES zerort_example_common)
+  SOURCES main.cpp machine.cpp reference.cpp LIBRARIES zerort_bench_common)
 # The bandwidth loop must be vectorised, or the floor would be too easy to reach.
 target_compile_options(bench_step PRIVATE -O3)

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
 #include <thread>
 #include <vector>
 
@@ -67,16 +66,6 @@ double gpu_bandwidth(const zerort::World& world) {
   };
   copy();
   return 2.0 * kCopies * kBytes / seconds_for(world, copy);
-}
-
-std::int64_t proportional_set_size() {
-  std::ifstream rollup("/proc/self/smaps_rollup");
-  std::string word;
-  while (rollup >> word && word != "Pss:") {
-  }
-  std::int64_t kibibytes = 0;
-  rollup >> kibibytes;
-  return kibibytes * 1024;
 }
 
 }  // namespace bench

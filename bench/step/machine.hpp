@@ -1,4 +1,4 @@
-// What the machine can do, and what it says that this process uses.
+// What the machine can do.
 #pragma once
 
 #include <chrono>
@@ -34,8 +34,5 @@ class StreamingArrays {
 
 /// Collective. Bytes read and written a second by a copy within this rank's GPU.
 double gpu_bandwidth(const zerort::World& world);
-
-/// This process's proportional set size, in which shared pages count by their share.
-std::int64_t proportional_set_size();
 
 }  // namespace bench

@@ -5,6 +5,7 @@
 
 #include "common/gpu.hpp"
 #include "common/program.hpp"
+#include "common/resident_memory.hpp"
 #include "machine.hpp"
 #include "reference.hpp"
 
@@ -16,57 +17,6 @@ struct Options {
   int layers = 12;
   std::int64_t width = 768;
 };
-
-struct Network {
-  Network(const Options& options, const Table& table)
-      : tensors(gpt2_shapes(options.layers, options.width)) {
-    for (std::size_t t = 0; t < tensors.size(); ++t) {
-      if (t == 0 || tensors[t].unit != tensors[t - 1].unit) {
-        units.push_back({model.add_unit(tensors[t].unit), t});
-      }
-      const auto init = [period = table.period(t, Table::kInitial)](std::span<float> values) {
-        for (std::size_t i = 0; i < values.size(); ++i) values[i] = period[i % Table::kPeriod];
-      };
-      parameters.push_back(
-          units.back().unit.add(tensors[t].name, tensors[t].shape, {.init = init}));
-      elements += static_cast<double>(tensors[t].shape.elements());
-    }
-  }
-
-  struct Layer {
-    zerort::Unit unit;
-    std::size_t first_tensor;
-  };
-
-  std::vector<TensorShape> tensors;
-  zerort::Model model;
-  std::vector<Layer> units;
-  std::vector<zerort::Parameter> parameters;
-  double elements = 0;
-};
-
-zerort::StepResult run_step(zerort::Engine& engine, const Network& network, const Table& table,
-                            bool counts_tokens) {
-  zerort::StepResult result;
-  while (!result.boundary) {
-    const std::optional<std::int64_t> micro_batch = engine.micro_batch();
-    for (const Network::Layer& layer : network.units) engine.forward(layer.unit).close();
-    std::size_t t = network.tensors.size();
-    for (auto layer = network.units.rbegin(); layer != network.units.rend(); ++layer) {
-      const zerort::Scope scope = engine.backward(layer->unit);
-      while (micro_batch && t > layer->first_tensor) {
-        zerort::Gradient loan =
-            engine.gradient(network.parameters[--t], zerort::Fill::uninitialized);
-        table.fill(loan.view(), t, *micro_batch);
-        engine.gradient_ready(std::move(loan));
-      }
-    }
-    zerort::StepOptions options;
-    if (counts_tokens) options.tokens = micro_batch ? 1 : 0;
-    result = engine.step(options);
-  }
-  return result;
-}
 
 /// What a rank must read and write in a step under AdamW, for each parameter of the model.
 double bytes_to_move(int stage, double ranks, double rounds, double weight_bytes) {
@@ -90,7 +40,7 @@ void run(const Options& options, zerort::World& world, const zerort::Config& con
   constexpr double kMebibyte = 1 << 20;
   const bool on_gpu = config.device() == zerort::DeviceKind::cuda;
   const Table table(config.dtype());
-  const Network network(options, table);
+  const Network network(options.layers, options.width, table);
   zerort::Engine engine(world, config, network.model);
   const bool counts_tokens = config.get("zerort.reduction.average") == "tokens";
 
@@ -109,7 +59,7 @@ void run(const Options& options, zerort::World& world, const zerort::Config& con
   arrays.reset();
   world.barrier();
   // Nothing is freed in training, so this is its peak.
-  const auto resident = static_cast<double>(proportional_set_size());
+  const auto resident = static_cast<double>(example::proportional_set_size());
   const std::optional<double> error =
       error_against_reference(engine, config, network.tensors, network.parameters, table, results);
   if (error && !(*error < 5e-5)) {

@@ -8,6 +8,7 @@
 #include <zerort/zerort.hpp>
 
 #include "common/program.hpp"
+#include "common/resident_memory.hpp"
 #include "network.hpp"
 
 namespace {
@@ -29,17 +30,6 @@ struct Run {
   std::int64_t system_bytes = 0;
 };
 
-/// In which a page that several processes map counts by this one's share.
-std::int64_t proportional_set_size() {
-  std::ifstream rollup("/proc/self/smaps_rollup");
-  std::string word;
-  while (rollup >> word && word != "Pss:") {
-  }
-  std::int64_t kibibytes = 0;
-  rollup >> kibibytes;
-  return kibibytes * 1024;
-}
-
 int ranks_per_host(const zerort::World& world) {
   const std::vector<std::int64_t> mine{world.local_rank()};
   std::vector<std::int64_t> all(world.size());
@@ -55,7 +45,7 @@ void train(const zerort::World& world, zerort::Config config, const Options& opt
   const Network network(options.layers, options.width);
   run.planned = plan_memory(config, network.model(), world.size(), ranks_per_host(world));
 
-  const std::int64_t before = proportional_set_size();
+  const std::int64_t before = example::proportional_set_size();
   const auto warnings_only = [](zerort::LogLevel level, std::string_view text) {
     if (level == zerort::LogLevel::info) return;
     std::fprintf(stderr, "warning: %s\n", std::string(text).c_str());
@@ -66,7 +56,7 @@ void train(const zerort::World& world, zerort::Config config, const Options& opt
     engine.step();
   }
   // Pools never shrink, so this is the peak of training.
-  run.system_bytes = proportional_set_size() - before;
+  run.system_bytes = example::proportional_set_size() - before;
   run.measured = engine.memory();
   world.barrier();  // A rank that left sooner would raise the others' share of common memory.
 }

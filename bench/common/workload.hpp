@@ -7,16 +7,9 @@
 #include <vector>
 #include <zerort/zerort.hpp>
 
+#include "gpt2_shapes.hpp"
+
 namespace bench {
-
-struct TensorShape {
-  std::string unit;
-  std::string name;
-  zerort::Shape shape;
-};
-
-/// At 12 layers of width 768: GPT-2 124M's 148 tensors, in 14 units.
-std::vector<TensorShape> gpt2_shapes(int layers, std::int64_t width);
 
 /// Small enough to stay in cache, so that copying a gradient in costs only its writes.
 class Table {
@@ -37,5 +30,25 @@ class Table {
   std::vector<float> values_;  // Two periods, so that any rotation is contiguous.
   std::vector<std::byte> typed_;
 };
+
+/// The tensors as a model, with initial values from a table that outlives it.
+struct Network {
+  Network(int layers, std::int64_t width, const Table& table);
+
+  struct Layer {
+    zerort::Unit unit;
+    std::size_t first_tensor;
+  };
+
+  std::vector<TensorShape> tensors;
+  zerort::Model model;
+  std::vector<Layer> units;
+  std::vector<zerort::Parameter> parameters;
+  double elements = 0;
+};
+
+/// Every micro-batch of a step: its scopes and its gradients, and none of the model's arithmetic.
+zerort::StepResult run_step(zerort::Engine& engine, const Network& network, const Table& table,
+                            bool counts_tokens);
 
 }  // namespace bench

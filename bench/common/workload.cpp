@@ -8,27 +8,6 @@
 
 namespace bench {
 
-std::vector<TensorShape> gpt2_shapes(int layers, std::int64_t width) {
-  std::vector<TensorShape> tensors = {{"embedding", "wte.weight", {50257, width}},
-                                      {"embedding", "wpe.weight", {1024, width}}};
-  const auto add = [&](const std::string& unit, const std::string& name,
-                       const zerort::Shape& shape) {
-    tensors.push_back({unit, name + ".weight", shape});
-    tensors.push_back({unit, name + ".bias", {shape.extents().back()}});
-  };
-  for (int layer = 0; layer < layers; ++layer) {
-    const std::string unit = "h." + std::to_string(layer);
-    add(unit, unit + ".ln_1", {width});
-    add(unit, unit + ".attn.c_attn", {width, 3 * width});
-    add(unit, unit + ".attn.c_proj", {width, width});
-    add(unit, unit + ".ln_2", {width});
-    add(unit, unit + ".mlp.c_fc", {width, 4 * width});
-    add(unit, unit + ".mlp.c_proj", {4 * width, width});
-  }
-  add("ln_f", "ln_f", {width});
-  return tensors;
-}
-
 Table::Table(zerort::DType type) : values_(2 * kPeriod), typed_(values_.size() * size_of(type)) {
   std::mt19937 random(1);
   for (std::int64_t i = 0; i < kPeriod; ++i) {
@@ -61,6 +40,43 @@ void Table::fill(const zerort::View& view, std::size_t tensor, std::int64_t micr
 
 std::int64_t Table::start(std::size_t tensor, std::int64_t micro_batch) {
   return (static_cast<std::int64_t>(tensor) * 37 + (micro_batch + 1) * 101) * 32 % kPeriod;
+}
+
+Network::Network(int layers, std::int64_t width, const Table& table)
+    : tensors(gpt2_shapes(layers, width)) {
+  for (std::size_t t = 0; t < tensors.size(); ++t) {
+    if (t == 0 || tensors[t].unit != tensors[t - 1].unit) {
+      units.push_back({model.add_unit(tensors[t].unit), t});
+    }
+    const auto init = [period = table.period(t, Table::kInitial)](std::span<float> values) {
+      for (std::size_t i = 0; i < values.size(); ++i) values[i] = period[i % Table::kPeriod];
+    };
+    parameters.push_back(units.back().unit.add(tensors[t].name, tensors[t].shape, {.init = init}));
+    elements += static_cast<double>(tensors[t].shape.elements());
+  }
+}
+
+zerort::StepResult run_step(zerort::Engine& engine, const Network& network, const Table& table,
+                            bool counts_tokens) {
+  zerort::StepResult result;
+  while (!result.boundary) {
+    const std::optional<std::int64_t> micro_batch = engine.micro_batch();
+    for (const Network::Layer& layer : network.units) engine.forward(layer.unit).close();
+    std::size_t t = network.tensors.size();
+    for (auto layer = network.units.rbegin(); layer != network.units.rend(); ++layer) {
+      const zerort::Scope scope = engine.backward(layer->unit);
+      while (micro_batch && t > layer->first_tensor) {
+        zerort::Gradient loan =
+            engine.gradient(network.parameters[--t], zerort::Fill::uninitialized);
+        table.fill(loan.view(), t, *micro_batch);
+        engine.gradient_ready(std::move(loan));
+      }
+    }
+    zerort::StepOptions options;
+    if (counts_tokens) options.tokens = micro_batch ? 1 : 0;
+    result = engine.step(options);
+  }
+  return result;
 }
 
 }  // namespace bench

@@ -1,0 +1,4 @@
+add_library(zerort_bench_common STATIC workload.cpp)
+zerort_set_options(zerort_bench_common)
+target_include_directories(zerort_bench_common PUBLIC .)
+target_link_libraries(zerort_bench_common PUBLIC zerort_example_common)
