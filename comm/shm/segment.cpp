@@ -18,10 +18,8 @@ constexpr std::uint64_t kSegmentMagic = 0x3174726f72657a;  // "zerort1"
 constexpr std::int64_t kSmallestSegment = 16 << 20;
 
 /// Several times the host's memory, since freed pages are reused only by the rank that freed them.
-std::int64_t wanted_capacity(int members) {
-  // A lone rank keeps only its channels here.
-  std::int64_t bytes =
-      members == 1 ? 64 * kSmallestSegment : 4 * sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+std::int64_t wanted_capacity() {
+  std::int64_t bytes = 4 * sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   for (const auto resource : {RLIMIT_FSIZE, RLIMIT_AS}) {
     rlimit limit{};
     if (getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
@@ -70,7 +68,7 @@ std::shared_ptr<Segment> Segment::create(int members) {
   const int descriptor = memfd_create("zerort", MFD_CLOEXEC);
   if (descriptor < 0) fail_errno<CommunicationError>("cannot create shared memory");
   std::shared_ptr<Segment> segment(new Segment(descriptor));
-  std::int64_t bytes = wanted_capacity(members);
+  std::int64_t bytes = wanted_capacity();
   if (bytes < kSmallestSegment)
     fail<MemoryError>("ulimit -f or -v leaves no room for shared memory");
   while (ftruncate(descriptor, bytes) != 0 || !segment->map(bytes)) {

@@ -1,7 +1,10 @@
 // How a job comes together, and how it ends when a rank does.
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 
+#include "comm/shm/segment.hpp"
 #include "tests/comm/jobs.hpp"
 #include "zerort/world.hpp"
 
@@ -49,6 +52,11 @@ TEST_CASE("a world's memory serves its collectives, and outlives it") {
   CHECK_HAS(error_of<MemoryError>(
                 [] { World::run_threads(1, [](World& world) { world.allocate(SIZE_MAX); }); }),
             "cannot allocate 18446744073709551615 bytes");
+}
+
+TEST_CASE("a rank that is alone on its host has as much shared memory as any") {
+  const std::int64_t host_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  for (const int members : {1, 2}) CHECK_NOTHROW(Segment::create(members)->extend(host_bytes));
 }
 
 TEST_CASE("a callback's mistakes are named") {
