@@ -86,6 +86,8 @@ class ZERORT_API Unit {
 class ZERORT_API Model {
  public:
   Model();
+  Model(Model&&) noexcept = default;
+  Model& operator=(Model&&) noexcept = default;
 
   Unit add_unit(std::string name);
   Group add_group(const GroupOptions& options);

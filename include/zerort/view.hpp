@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
-#include <iterator>
+#include <ranges>
 #include <span>
 #include <string>
 #include <type_traits>
@@ -57,12 +57,13 @@ class BasicView {
   BasicView(Void* data, DType type, const Shape& shape, DeviceKind device = DeviceKind::cpu)
       : data_(data), shape_(shape), type_(type), device_(device) {}
 
-  /// A flat view of a std::vector, std::array or std::span on the host.
-  template <class Range,
-            class T = std::remove_pointer_t<decltype(std::data(std::declval<Range&>()))>>
+  /// A flat view of a std::vector, std::array or std::span on the host. Matrix types do not
+  /// convert, since theirs may be strided or column-major.
+  template <std::ranges::contiguous_range Range,
+            class T = std::remove_reference_t<std::ranges::range_reference_t<Range>>>
     requires std::is_convertible_v<T*, Void*>
   BasicView(Range&& range)
-      : BasicView(std::data(range), dtype_of<T>(), {static_cast<std::int64_t>(std::size(range))}) {}
+      : BasicView(std::ranges::data(range), dtype_of<T>(), {std::ranges::ssize(range)}) {}
 
   template <class Other>
     requires(std::is_const_v<Void> && !std::is_const_v<Other>)

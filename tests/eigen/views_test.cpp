@@ -5,6 +5,10 @@
 
 namespace zerort::eigen {
 
+// Either would be read in the wrong order, with no error.
+static_assert(!std::is_convertible_v<Eigen::MatrixXf&, ConstView>);
+static_assert(!std::is_convertible_v<Eigen::Block<Eigen::MatrixXf>, ConstView>);
+
 TEST_CASE("a view maps as a row-major matrix over its own memory") {
   std::vector<float> values{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11};
   map<float>(View(values.data(), DType::f32, {3, 4}))(1, 2) = -1;
