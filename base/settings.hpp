@@ -127,7 +127,8 @@ struct Settings {
   bool immediate_grad_update = true;
   double gradient_clipping = 1;  ///< 0 is off.
   DeviceKind device = DeviceKind::cpu;
-  double timeout_seconds = 600;
+  /// Unset, the world's.
+  std::optional<double> timeout_seconds;
   int tensor_parallel_size = 1;
   bool tensor_parallel_overlap = false;
   std::optional<std::int64_t> steps_per_print;

@@ -22,7 +22,7 @@ Settings agree_on_settings(Transport& everyone, const Config& config,
     resolve_batch(settings, everyone.size());
   });
   consensus.require_same("configs", settings.description);
-  everyone.set_timeout(Seconds(settings.timeout_seconds));
+  if (settings.timeout_seconds) everyone.set_timeout(Seconds(*settings.timeout_seconds));
   if (options.threads > 0) everyone.set_threads(options.threads);
   return settings;
 }

@@ -104,7 +104,8 @@ constexpr Row kEngineRows[] = {
     honoured("zerort.device", choice("cpu cuda"), "cpu", into<&Settings::device>,
              "Where to train, for programs that can do both."),
     honoured("zerort.timeout_seconds", {.kind = Type::Kind::real, .high = 1e9, .excludes_low = true},
-             "600", into<&Settings::timeout_seconds>, "The longest wait for a peer."),
+             "600", into<&Settings::timeout_seconds>,
+             "The longest wait for a peer. The default is the program's, if it has set its World's."),
     honoured("zerort.profile", kText, R"("")", into<&Settings::profile_path>,
              "Writes PREFIX.html, a memory report, and PREFIX.trace.json, for Perfetto, "
              "after each of the first three steps, which are all that they cover. Empty is off."),

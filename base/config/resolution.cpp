@@ -38,6 +38,9 @@ class Resolver {
     if (!refusals_.empty()) fail("{}", fmt::join(refusals_, "\n"));
     check_types_are_named();
     reconcile(result_);
+    // The default is for showing: a World starts with the same, and the program may have changed
+    // it.
+    if (!result_.find("zerort.timeout_seconds")->entry) settings.timeout_seconds.reset();
     note_auto_values();
     note_idle_keys();
     for (const Resolved& resolved : result_.keys) {

@@ -13,7 +13,8 @@
 namespace zerort {
 
 /// Collective. The ranks of `communicator`, which may be blocking or not, as World::from_callback()
-/// joins them. Its GPU becomes the calling thread's, and so that of the engines which it starts.
+/// joins them: on one host only. Its GPU becomes the calling thread's, and so that of the engines
+/// which it starts.
 ///
 /// It is used only before this returns, and stays the caller's. zerort makes communicators of its
 /// own, since it must be free to abort them and to order their collectives.

@@ -43,8 +43,8 @@ class ZERORT_API World {
   /// Collective. Joins the job that `zerort launch`, mpirun or srun started; without one, this
   /// process is the only rank. Throws if the environment names ranks that cannot be reached.
   static World from_environment();
-  /// Collective. Joins ranks that the program has connected itself. `all_gather` is called only
-  /// before this returns.
+  /// Collective. Joins ranks on one host that the program has connected itself; several hosts
+  /// need MPI. `all_gather` is called only before this returns.
   static World from_callback(int rank, int size, const AllGather& all_gather);
   /// Local. Runs `body` as `size` ranks, each on a thread of its own, and rethrows the first error.
   static void run_threads(int size, const std::function<void(World&)>& body);
@@ -59,7 +59,8 @@ class ZERORT_API World {
   /// Local. The bytes that this rank has sent to other hosts, in all the groups of the job.
   std::int64_t network_bytes() const;
 
-  /// Local. The longest wait for a peer: ten minutes, until it is set.
+  /// Local. The longest wait for a peer: ten minutes, until it is set. Groups and engines start
+  /// with their world's, unless an engine's config has `zerort.timeout_seconds`.
   void set_timeout(std::chrono::duration<double> timeout);
   /// Local. Tells the other ranks why this one is about to leave. Their errors will quote it.
   void report_error(std::string_view cause) const noexcept;

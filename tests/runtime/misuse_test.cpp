@@ -214,9 +214,11 @@ TEST_CASE("ranks that set different rates never drift apart") {
 }
 
 TEST_CASE("a stalled rank is named when the timeout ends") {
+  const bool in_config = GENERATE(true, false);
   std::latch reported(1);
   const auto errors = on_ranks(2, [&](World& world) {
-    Rig rig(world, config_for(2, 2, {{"zerort.timeout_seconds", "2"}}), kPair);
+    world.set_timeout(std::chrono::seconds(in_config ? 30 : 2));
+    Rig rig(world, config_for(2, 2, {{"zerort.timeout_seconds", in_config ? "2" : "null"}}), kPair);
     if (world.rank() == 1) reported.wait();
     std::string error = error_of<CommunicationError>([&] { rig.engine.step(); });
     if (world.rank() == 0) reported.count_down();
