@@ -4,8 +4,10 @@
 
 #include "base/fail.hpp"
 #include "base/file.hpp"
+#include "device/cpu/host_memory.hpp"
 #include "memory/profile/trace.hpp"
 #include "runtime/context.hpp"
+#include "runtime/estimate.hpp"
 
 namespace zerort {
 namespace {
@@ -31,6 +33,19 @@ void check_prefix(const std::string& prefix) {
   }
 }
 
+std::int64_t planned_peak(const Context& context) {
+  const Transport& everyone = *context.everyone;
+  Cluster cluster{everyone.size(), 0};
+  for (int rank = 0; rank < everyone.size(); ++rank) {
+    if (everyone.host_of(rank) == everyone.host_of(everyone.rank())) ++cluster.ranks_per_host;
+  }
+  try {
+    return estimate(context.settings, context.model, cluster).peak_bytes;
+  } catch (const InputError&) {
+    return 0;  // Too many pieces to plan a second time.
+  }
+}
+
 void replace_file(const std::string& path, const std::string& text) {
   AtomicFile file(path);
   file.append(std::as_bytes(std::span(text)));
@@ -49,6 +64,8 @@ Profiler::Profiler(Context& context) : context_(context) {
   context.consensus.together("the start of the profile", [&] {
     if (writes_) check_prefix(prefix);
   });
+  planned_bytes_ = planned_peak(context);
+  resident_at_start_ = proportional_set_size();
   context.timeline.start(std::max(kEntriesInAll / prefixes.size(), kFewestEntries));
   context.ledger.record_to(context.timeline);
   on_ = true;
@@ -61,7 +78,7 @@ Profiler::~Profiler() {
     const int rank = context_.everyone->rank();
     const Timeline::Recording recording = context_.timeline.read();
     write(writes_ ? prefix : fmt::format("{}.rank{}", prefix, rank),
-          {profile::page_part(rank, context_.ledger.report(), &recording)},
+          {profile::page_part(rank, context_.ledger.report(), yardsticks(), &recording)},
           {profile::trace_part(rank, recording)});
   } catch (...) {  // NOLINT(bugprone-empty-catch): out of memory, or the caller's log has thrown.
   }
@@ -80,12 +97,14 @@ void Profiler::publish() {
   const std::int64_t time = timeline.now();
   const Timeline::Recording recording = timeline.read();
   const MemoryReport report = context_.ledger.report();
+  const profile::Yardsticks measured = yardsticks();
 
   const auto ranks = consensus.gather("the profile", Standing{report.total.peak_bytes, time});
   const bool drawn =
       std::ranges::max_element(ranks, {}, &Standing::peak_bytes) == ranks.begin() + rank;
   const std::vector<std::string> page = consensus.gather_text(
-      "the profile's page", profile::page_part(rank, report, drawn ? &recording : nullptr));
+      "the profile's page",
+      profile::page_part(rank, report, measured, drawn ? &recording : nullptr));
   const std::vector<std::string> trace =
       consensus.gather_text("the profile's trace", profile::trace_part(rank, recording));
   ++steps_;
@@ -108,6 +127,10 @@ void Profiler::write(const std::string& prefix, const std::vector<std::string>& 
   } catch (const Error& error) {
     context_.log.warn(fmt::format("the profile was not written: {}", error.what()));
   }
+}
+
+profile::Yardsticks Profiler::yardsticks() const {
+  return {planned_bytes_, std::max<std::int64_t>(proportional_set_size() - resident_at_start_, 0)};
 }
 
 profile::Heading Profiler::heading() const {

@@ -32,12 +32,15 @@ class Profiler {
   /// A failure is a warning, since a report is not worth a run.
   void write(const std::string& prefix, const std::vector<std::string>& page,
              const std::vector<std::string>& trace) const;
+  profile::Yardsticks yardsticks() const;
   profile::Heading heading() const;
 
   Context& context_;
   bool on_ = false;
   bool writes_ = false;
   int steps_ = 0;
+  std::int64_t planned_bytes_ = 0;
+  std::int64_t resident_at_start_ = 0;
 };
 
 }  // namespace zerort

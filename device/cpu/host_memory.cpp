@@ -3,6 +3,8 @@
 #include <sys/mman.h>
 
 #include <cstdlib>
+#include <fstream>
+#include <string>
 
 #include "base/blocks.hpp"
 #include "base/fail.hpp"
@@ -26,6 +28,14 @@ Buffer allocate_private(std::int64_t bytes) {
   std::align(kHugePage, bytes, data, room);
   madvise(data, bytes, MADV_HUGEPAGE);
   return {{data, [mapping, length](void*) { munmap(mapping, length); }}};
+}
+
+std::int64_t proportional_set_size() {
+  std::ifstream rollup("/proc/self/smaps_rollup");
+  for (std::string line; std::getline(rollup, line);) {
+    if (line.starts_with("Pss:")) return std::atoll(line.c_str() + 4) * 1024;
+  }
+  return 0;
 }
 
 }  // namespace zerort

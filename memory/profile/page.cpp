@@ -58,8 +58,10 @@ std::string timeline_json(const Timeline::Recording& recording) {
 
 }  // namespace
 
-std::string page_part(int rank, const MemoryReport& peaks, const Timeline::Recording* recording) {
-  return fmt::format(R"({{"rank":{},"peaks":{},"timeline":{}}})", rank, peaks_json(peaks),
+std::string page_part(int rank, const MemoryReport& peaks, Yardsticks yardsticks,
+                      const Timeline::Recording* recording) {
+  return fmt::format(R"({{"rank":{},"peaks":{},"planned":{},"system":{},"timeline":{}}})", rank,
+                     peaks_json(peaks), yardsticks.planned_bytes, yardsticks.system_bytes,
                      recording != nullptr ? timeline_json(*recording) : "null");
 }
 

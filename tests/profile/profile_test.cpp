@@ -1,6 +1,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 #include <regex>
+#include <thread>
 
 #include "memory/timeline.hpp"
 #include "tests/support/check.hpp"
@@ -82,6 +83,20 @@ std::vector<Json> events_in(const std::filesystem::path& file, int rank, const s
 
 }  // namespace
 
+TEST_CASE("the time that a hook waits for a late rank is in the engine's report") {
+  const Scratch folder;
+  TimeReport times;
+  World::run_threads(2, [&](World& world) {
+    Job job(world, folder / "p");
+    if (world.rank() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(300));
+    job.train(1);
+    if (world.rank() == 0) times = job.engine.times();
+  });
+  CHECK(times.reduce > 0.05);
+  CHECK(times.waiting > 0.05);
+  CHECK(times.update > 0);
+}
+
 TEST_CASE("a profile has the first three steps of every rank, and the engine's own peaks") {
   const Scratch folder;
   const int stage = GENERATE(0, 1, 2, 3);
@@ -98,6 +113,8 @@ TEST_CASE("a profile has the first three steps of every rank, and the engine's o
     const auto events = [&](const char* kind) {
       return events_in(folder / "p.trace.json", rank, kind);
     };
+    const std::int64_t peak = reports[rank].total.peak_bytes;
+    CHECK(std::abs(ranks.at(rank).at("planned").get<std::int64_t>() - peak) < peak / 100);
     CHECK(events("hook").size() == 3 * kLayers);
     CHECK(events("hook").at(0).at("name") == "w3");
     CHECK(events("forward").size() == 3 * kLayers);
