@@ -13,6 +13,7 @@ import tempfile
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 
 from report import Result, chart, table
 
@@ -40,6 +41,7 @@ PEERS = {
     "fsdp2-gathered": Peer("FSDP2, weights kept gathered", "fsdp2", 2),
     "deepspeed3": Peer("DeepSpeed stage 3", "deepspeed", 3),
     "fsdp2-resharding": Peer("FSDP2, resharding", "fsdp2", 3),
+    "fsdp2-unsynced": Peer("FSDP2, whole gradients", "fsdp2", 1),
 }
 
 ENVIRONMENT = {
@@ -93,22 +95,23 @@ def run_peer(peer: Peer, bucket: int, tuned: bool, options: argparse.Namespace) 
 
 
 def measure(peer: Peer, options: argparse.Namespace) -> Result:
-    ours = run_zerort(peer.stage, options)
+    ours: list[Measure] = []
     runs: dict[bool, list[Measure]] = {False: [], True: []}
     # FSDP2 has no buckets: it reduces a unit at a time.
     for bucket in options.buckets if peer.library == "deepspeed" else [0]:
         for tuned, measures in runs.items():
+            ours.append(run_zerort(peer.stage, options))
             measures.append(run_peer(peer, int(bucket), tuned, options))
             variant = f"{'tuned' if tuned else 'default'} malloc, bucket {bucket:g}"
-            print(f"{peer.name}, {variant}: {measures[-1]}", file=sys.stderr)
+            print(f"{peer.name}, {variant}: {measures[-1]}; ours: {ours[-1]}", file=sys.stderr)
     return Result(
         peer.name,
         peer.stage,
         default_seconds=min(run.seconds for run in runs[False]),
         tuned_seconds=min(run.seconds for run in runs[True]),
         mebibytes=min(run.mebibytes for run in runs[False] + runs[True]),
-        our_seconds=ours.seconds,
-        our_mebibytes=ours.mebibytes,
+        our_seconds=median(run.seconds for run in ours),
+        our_mebibytes=max(run.mebibytes for run in ours),
     )
 
 

@@ -130,10 +130,11 @@ def on_deepspeed(shapes: list[list[Shape]], config: dict[str, Any], stage: int, 
     return step
 
 
-def on_fsdp2(shapes: list[list[Shape]], config: dict[str, Any], reshard: bool) -> Step:
+def on_fsdp2(shapes: list[list[Shape]], config: dict[str, Any], stage: int) -> Step:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+    reshard = stage == 3
     options: dict[str, Any] = {
         "mesh": init_device_mesh("cpu", (dist.get_world_size(),)),
         "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16),
@@ -147,6 +148,7 @@ def on_fsdp2(shapes: list[list[Shape]], config: dict[str, Any], reshard: bool) -
         micro_batches = own_micro_batches(first, config)
         for k in micro_batches:
             network.set_reshard_after_backward(reshard or k == micro_batches[-1])
+            network.set_requires_gradient_sync(stage > 1 or k == micro_batches[-1])
             network(k).backward()
         norm: Any = torch.nn.utils.clip_grad_norm_(
             network.parameters(), config["gradient_clipping"], foreach=True
@@ -198,7 +200,7 @@ def main() -> None:
     if options.library == "deepspeed":
         step = on_deepspeed(shapes, config, options.stage, options.bucket)
     else:
-        step = on_fsdp2(shapes, config, reshard=options.stage == 3)
+        step = on_fsdp2(shapes, config, options.stage)
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of starting up.
 
     seconds = []

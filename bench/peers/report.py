@@ -6,7 +6,7 @@ from html import escape
 
 @dataclass
 class Result:
-    """A peer at its best, and bench_step as it ran just before."""
+    """A peer at its best, and the median of bench_step's runs between the peer's."""
 
     name: str
     stage: int
@@ -37,7 +37,7 @@ def table(results: list[Result]) -> str:
 
 
 WIDTH, ROW, BAR = 900, 28, 230
-TIME_LEFT, MEMORY_LEFT = 225, 600
+TIME_LEFT, MEMORY_LEFT = 225, 560
 STYLE = (
     "text{font:14px Inter,system-ui,sans-serif;fill:#1a2230}rect{fill:#b4bfce}"
     ".title{font-size:18px;font-weight:700}.soft{font-size:12.5px;fill:#626d7e}"
@@ -70,7 +70,7 @@ def chart(results: list[Result], subtitle: str) -> str:
         text(24, 36, "A training step, with the model's arithmetic left out", "title"),
         text(24, 57, subtitle, "soft"),
         text(TIME_LEFT, 90, "Time for a step", "soft"),
-        text(MEMORY_LEFT, 90, "Peak memory of a rank, MiB", "soft"),
+        text(MEMORY_LEFT, 90, "Peak MiB of a rank (peers: RSS less imports; zerort: PSS)", "soft"),
     ]
     y = 116
     for stage in sorted({each.stage for each in results}):

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Times bench_step beside DeepSpeed and FSDP2. It installs them into build/peers/venv (some 5 GB),
-# unless --venv DIR comes first and names an environment that has them. See --help for the rest.
+# Builds bench_step, and times it beside DeepSpeed and FSDP2. It installs them into build/peers/venv
+# (some 5 GB), unless --venv DIR comes first and names an environment that has them. See --help.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 
@@ -10,8 +10,10 @@ if [[ ${1:-} == --venv ]]; then
 elif [[ ${1:-} == --help ]]; then
   exec python3 "$here/compare.py" --help
 else
+  "$here/../../scripts/setup.sh" python3-venv
   venv=$here/../../build/peers/venv
   [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
   "$venv/bin/pip" install --quiet --disable-pip-version-check -r "$here/requirements.txt"
 fi
+"$here/../../scripts/build.sh" zerort_cli bench_step
 exec "$venv/bin/python" "$here/compare.py" "$@"

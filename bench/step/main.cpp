@@ -66,6 +66,7 @@ void run(const Options& options, zerort::World& world, const zerort::Config& con
     throw std::runtime_error("the weights are off by " + std::to_string(*error) +
                              " of the distance moved");
   }
+  if (!on_gpu) check_scopes(engine, network);
   if (world.rank() != 0) return;
 
   // The first step also touches each page for the first time.

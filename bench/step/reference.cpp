@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <sstream>
+#include <stdexcept>
 
 namespace bench {
 namespace {
@@ -104,6 +106,26 @@ std::optional<double> error_against_reference(zerort::Engine& engine, const zero
     }
   }
   return error == 0 ? 0 : std::sqrt(error / moved);
+}
+
+void check_scopes(zerort::Engine& engine, const Network& network) {
+  std::vector<float> master;
+  std::vector<std::byte> rounded;
+  std::size_t t = 0;
+  for (const Network::Layer& layer : network.units) {
+    const zerort::Scope scope = engine.forward(layer.unit);
+    const std::string& unit = network.tensors[layer.first_tensor].unit;
+    for (; t < network.tensors.size() && network.tensors[t].unit == unit; ++t) {
+      const zerort::ConstView weights = scope[network.parameters[t]];
+      master.resize(weights.elements());
+      rounded.resize(weights.bytes());
+      engine.read(network.parameters[t], zerort::Field::master, master);
+      zerort::convert(master, zerort::View(rounded.data(), weights.type(), weights.shape()));
+      if (std::memcmp(rounded.data(), weights.address(), rounded.size()) != 0) {
+        throw std::runtime_error(network.tensors[t].name + " differs from its master");
+      }
+    }
+  }
 }
 
 }  // namespace bench

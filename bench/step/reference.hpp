@@ -16,4 +16,8 @@ std::optional<double> error_against_reference(zerort::Engine& engine, const zero
                                               const Table& table,
                                               const std::vector<zerort::StepResult>& steps);
 
+/// Collective. Throws unless each unit's scope shows its masters, rounded, so that no cast or
+/// gather can have been skipped. For an engine on the CPU.
+void check_scopes(zerort::Engine& engine, const Network& network);
+
 }  // namespace bench
