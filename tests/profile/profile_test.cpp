@@ -113,8 +113,8 @@ TEST_CASE("a profile has the first three steps of every rank, and the engine's o
     const auto events = [&](const char* kind) {
       return events_in(folder / "p.trace.json", rank, kind);
     };
-    const std::int64_t peak = reports[rank].total.peak_bytes;
-    CHECK(std::abs(ranks.at(rank).at("planned").get<std::int64_t>() - peak) < peak / 100);
+    const std::int64_t total = reports[rank].total.peak_bytes;
+    CHECK(std::abs(ranks.at(rank).at("planned").get<std::int64_t>() - total) < total / 100);
     CHECK(events("hook").size() == 3 * kLayers);
     CHECK(events("hook").at(0).at("name") == "w3");
     CHECK(events("forward").size() == 3 * kLayers);
