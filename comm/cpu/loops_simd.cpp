@@ -15,6 +15,9 @@ namespace zerort::HWY_NAMESPACE {
 namespace {
 
 using Sources = std::span<const void* const>;
+/// The elements in a cache line.
+template <class T>
+constexpr std::int64_t kLine = 64 / sizeof(T);
 constexpr int kStripes = 8;
 using DoubleTag = hn::CappedTag<double, kStripes>;
 
@@ -59,6 +62,9 @@ template <class Term, class Out>
 void add_range(Sources sources, const Out* start, std::int64_t at, std::int64_t count, Out* out) {
   std::int64_t i = 0;
   for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    for (std::int64_t line = 0; start != nullptr && line < 4 * kLanes; line += kLine<Out>) {
+      prefetch_ahead(start + at + i + line);
+    }
     add_at<Vectors, 4, Term>(sources, start, at + i, out + i);
   }
   for (; i + kLanes <= count; i += kLanes) {
@@ -97,10 +103,6 @@ HWY_FLATTEN void add_floats(Sources sources, const Sum& sum, std::int64_t begin,
         std::memmove(scratch, block, count * sizeof(float));
         std::fill(scratch + count, scratch + kBlock, 0.0F);
         block = scratch;
-      }
-      // The squares need no memory, which would otherwise stand idle meanwhile.
-      if (values != nullptr && at + 3 * kBlock <= end) {
-        for (int i = 0; i < kBlock; i += 16) hwy::Prefetch(values + at + 2 * kBlock + i);
       }
       sum.squares[at / kBlock] = block_squares(block);
     }
@@ -158,8 +160,7 @@ template <class T>
 HWY_FLATTEN std::int64_t sum_floats_into_all(std::span<void* const> buffers, std::int64_t at,
                                              std::int64_t end) {
   constexpr std::int64_t kStep = 4 * kLanes;
-  constexpr std::int64_t kLine = 64 / sizeof(T);
-  constexpr std::int64_t kAhead = 32 * kLine;
+  constexpr std::int64_t kAhead = 32 * kLine<T>;
   for (; at + kStep <= end; at += kStep) {
     alignas(64) T sums[kStep];
     add_at<Vectors, 4, T, T>(buffers, nullptr, at, sums);
@@ -167,7 +168,7 @@ HWY_FLATTEN std::int64_t sum_floats_into_all(std::span<void* const> buffers, std
       T* values = static_cast<T*>(buffer) + at;
       std::memcpy(values, sums, sizeof sums);
       if (at + kAhead + kStep > end) continue;
-      for (std::int64_t i = 0; i < kStep; i += kLine) prefetch_for_writing(values + kAhead + i);
+      for (std::int64_t i = 0; i < kStep; i += kLine<T>) prefetch_for_writing(values + kAhead + i);
     }
   }
   return at;

@@ -10,6 +10,7 @@
 #include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
+#include <bit>
 #include <cstdint>
 
 #include "zerort/numbers.hpp"
@@ -107,6 +108,14 @@ inline void store(const Lanes& values, Float16* to) {
   half = if_above(magnitude, 0x477FFFFF, splat(0x7C00), half);
   half = half | (hn::ShiftRight<16>(wide) & splat(0x8000));
   store_halves(if_above(magnitude, 0x7F800000, splat(0x7E00), half), to);
+}
+
+/// Asks early for what a loop will soon read: the hardware's own prefetch falls behind on several
+/// streams at once. An address past the end of an array does no harm.
+inline void prefetch_ahead(const void* now) {
+  constexpr std::uintptr_t kBytesAhead = 2048;
+  const std::uintptr_t soon = std::bit_cast<std::uintptr_t>(now) + kBytesAhead;
+  hwy::Prefetch(std::bit_cast<const char*>(soon));
 }
 
 /// Loads and stores kLanes elements at once. With `Scalars`, it lets a loop's body and its tail be

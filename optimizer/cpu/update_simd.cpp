@@ -48,8 +48,13 @@ HWY_FLATTEN void update_with(const OneRule rule, float factor, const UpdateTask 
                              std::int64_t begin, std::int64_t end) {
   std::int64_t at = begin;
   if (StreamedVectors::suits(task.weights, end - begin)) {
-    for (; at + kLanes <= end; at += kLanes)
+    for (; at + kLanes <= end; at += kLanes) {
+      prefetch_ahead(task.sum + at);
+      prefetch_ahead(task.master + at);
+#pragma GCC unroll 2
+      for (int i = 0; i < OneRule::kMoments; ++i) prefetch_ahead(task.moments[i] + at);
       update_at<Vectors, StreamedVectors>(rule, factor, task, at);
+    }
     hwy::FlushStream();
   }
   for (; at + kLanes <= end; at += kLanes) update_at<Vectors>(rule, factor, task, at);
