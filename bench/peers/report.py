@@ -36,8 +36,8 @@ def table(results: list[Result]) -> str:
     return "\n".join(lines)
 
 
-WIDTH, ROW, BAR = 900, 28, 230
-TIME_LEFT, MEMORY_LEFT = 225, 560
+WIDTH, ROW, BAR = 940, 28, 230
+TIME_LEFT, MEMORY_LEFT = 240, 580
 STYLE = (
     "text{font:14px Inter,system-ui,sans-serif;fill:#1a2230}rect{fill:#b4bfce}"
     ".title{font-size:18px;font-weight:700}.soft{font-size:12.5px;fill:#626d7e}"
@@ -55,7 +55,7 @@ def bar(left: int, y: int, share: float, words: str) -> str:
 
 
 def chart(results: list[Result], subtitle: str) -> str:
-    """SVG. At each stage, zerort's slowest run stands against the fastest peer."""
+    """SVG. At each stage, zerort's bars are from the table's row with the lowest ratio."""
     slowest = max(max(each.seconds, each.our_seconds) for each in results)
     largest = max(max(each.mebibytes, each.our_mebibytes) for each in results)
 
@@ -75,8 +75,8 @@ def chart(results: list[Result], subtitle: str) -> str:
     y = 116
     for stage in sorted({each.stage for each in results}):
         peers = sorted((each for each in results if each.stage == stage), key=lambda r: r.seconds)
-        worst = max(peers, key=lambda each: each.our_seconds)
-        remark = f", {peers[0].seconds / worst.our_seconds:.1f} times as fast"
+        worst = min(peers, key=lambda each: each.seconds / each.our_seconds)
+        remark = f", {worst.seconds / worst.our_seconds:.1f} times as fast"
         ours = row(y, f"zerort stage {stage}", worst.our_seconds, worst.our_mebibytes, remark)
         parts.append(f'<g class="ours">{ours}</g>')
         for peer in peers:
