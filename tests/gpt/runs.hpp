@@ -13,6 +13,7 @@
 #include "gpt/training/sample.hpp"
 #include "gpt/training/train.hpp"
 #include "tests/support/check.hpp"
+#include "tests/support/metrics.hpp"
 #include "tests/support/scratch.hpp"
 
 namespace gpt::test {
@@ -34,12 +35,7 @@ struct Run {
 
   /// One of the metrics, for each step.
   std::vector<double> column(const std::string& name) const {
-    const std::string key = '"' + name + "\": ";
-    std::vector<double> values;
-    for (auto at = metrics.find(key); at != std::string::npos; at = metrics.find(key, at + 1)) {
-      values.push_back(std::strtod(&metrics[at + key.size()], nullptr));
-    }
-    return values;
+    return zerort::test::column_of(metrics, name);
   }
 };
 

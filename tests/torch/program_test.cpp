@@ -2,6 +2,7 @@
 #include <cstdlib>
 
 #include "tests/support/child.hpp"
+#include "tests/support/metrics.hpp"
 #include "tests/torch/runs.hpp"
 
 namespace zerort::test {
@@ -11,14 +12,7 @@ struct GptRun {
   Finished finished;
   std::string metrics;
 
-  std::vector<double> column(const std::string& name) const {
-    const std::string key = '"' + name + "\": ";
-    std::vector<double> values;
-    for (auto at = metrics.find(key); at != std::string::npos; at = metrics.find(key, at + 1)) {
-      values.push_back(std::strtod(&metrics[at + key.size()], nullptr));
-    }
-    return values;
-  }
+  std::vector<double> column(const std::string& name) const { return column_of(metrics, name); }
 };
 
 /// Three micro-batches a step, so on two ranks one sits out a round.
