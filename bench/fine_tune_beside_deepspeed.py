@@ -10,9 +10,7 @@ Needs: pip install torch transformers deepspeed matplotlib
 import argparse
 import json
 import os
-import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -22,18 +20,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from gpt_runs import (
+    PLAIN,
+    RANKS,
+    ROOT,
+    copy_in_bf16,
+    example_losses,
+    join_ranks,
+    load_model,
+    micro_batch,
+    next_token_loss,
+    start_deepspeed,
+)
 from matplotlib.figure import Figure
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
-ROOT = Path(__file__).resolve().parents[1]
-RANKS = 2
 TOLERANCE = 0.02
-# torch_gpt gets none of the variables that tune threads or malloc, even if the caller has set some.
-PLAIN = {
-    key: value
-    for key, value in os.environ.items()
-    if not key.startswith(("MALLOC_", "OMP_", "GOMP_", "KMP_", "MKL_"))
-}
 DEEPSPEED_SETTINGS = {
     "default": {"OMP_NUM_THREADS": "1"},  # As torchrun sets it.
     # Freed memory stays in the process, which spares it the page faults of its temporaries.
@@ -55,53 +57,10 @@ class Run:
         return statistics.median(end - start for start, end in pairwise(self.ends))
 
 
-def split_mix(index: int) -> int:
-    """Output `index` of SplitMix64 from seed 0, which is where torch_gpt starts each sequence."""
-    mask = 2**64 - 1
-    bits = (index + 1) * 0x9E3779B97F4A7C15 & mask
-    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & mask
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & mask
-    return bits ^ bits >> 31
-
-
-def micro_batch(tokens: torch.Tensor, number: int, size: int, context: int) -> torch.Tensor:
-    sequences = range(number * size, (number + 1) * size)
-    starts = [split_mix(index) % (len(tokens) - context) for index in sequences]
-    return torch.stack([tokens[start : start + context + 1] for start in starts]).long()
-
-
-def start_deepspeed(rank: int, args: argparse.Namespace, work: Path) -> Any:
-    os.environ.update(
-        DS_ACCELERATOR="cpu",
-        GLOO_SOCKET_IFNAME="lo",
-        RANK=str(rank),
-        LOCAL_RANK=str(rank),
-        WORLD_SIZE=str(RANKS),
-    )
-    import deepspeed
-    from transformers import AutoModelForCausalLM
-
-    # Only inference uses this extension, and starting would compile it.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    torch.distributed.init_process_group(
-        "gloo", init_method=(work / "rendezvous").as_uri(), rank=rank, world_size=RANKS
-    )
-    gelu = {"activation_function": "gelu_pytorch_tanh"} if args.fused_gelu else {}
-    model = AutoModelForCausalLM.from_pretrained(
-        args.model, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0, use_cache=False, **gelu
-    )
-    groups = [
-        {"params": [one for one in model.parameters() if one.dim() > 1]},
-        {"params": [one for one in model.parameters() if one.dim() == 1], "weight_decay": 0},
-    ]
-    config = json.loads(args.config.read_text())
-    config["bf16"] = {"enabled": args.bf16}
-    optimizer = torch.optim.AdamW(groups, **config.pop("optimizer")["params"], fused=True)
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
-
-
 def deepspeed_rank(rank: int, args: argparse.Namespace, work: Path) -> None:
-    engine = start_deepspeed(rank, args, work)
+    join_ranks(rank, RANKS, work)
+    config = json.loads(args.config.read_text()) | {"bf16": {"enabled": args.bf16}}
+    engine = start_deepspeed(load_model(args.model, args.fused_gelu), config)
     tokens = load_file(args.model / "tokens.safetensors")["tokens"]
     rounds = engine.gradient_accumulation_steps()
     size = engine.train_micro_batch_size_per_gpu()
@@ -109,8 +68,7 @@ def deepspeed_rank(rank: int, args: argparse.Namespace, work: Path) -> None:
     ends = [0.0] * args.steps
     for turn in range(args.steps * rounds):
         batch = micro_batch(tokens, turn * RANKS + rank, size, args.context)
-        logits = engine(batch[:, :-1]).logits.float()
-        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+        loss = next_token_loss(engine, batch)
         losses[turn // rounds] += loss.item() / (rounds * RANKS)
         engine.backward(loss)
         engine.step()
@@ -137,20 +95,12 @@ def run_torch_gpt(args: argparse.Namespace, model: Path, bf16: bool) -> Run:
         "--tokens": args.model / "tokens.safetensors",
         "--context": args.context,
         "--steps": args.steps,
-        "--sample": 0,
-        "--metrics": "/dev/stdout",
+        "--set": f"bf16.enabled={json.dumps(bf16)}",
     }
-    command = [args.bin / "zerort", "launch", "-n", str(RANKS), args.bin / "torch_gpt"]
-    command += [f"{flag}={value}" for flag, value in flags.items()]
-    command.append(f"--set=bf16.enabled={json.dumps(bf16)}")
     run = Run([], [])
-    with subprocess.Popen(command, env=PLAIN, stdout=subprocess.PIPE, text=True) as job:
-        for line in job.stdout or ():
-            if line.startswith("{"):  # A step's metrics, which come as it ends.
-                run.ends.append(time.perf_counter())
-                run.losses.append(float(json.loads(line)["loss"]))
-    if job.returncode != 0:
-        sys.exit("torch_gpt failed")
+    for loss in example_losses(args.bin / "torch_gpt", flags):
+        run.ends.append(time.perf_counter())
+        run.losses.append(loss)
     return run
 
 
@@ -165,11 +115,7 @@ def explain_bf16(args: argparse.Namespace, ours: Run, theirs: Run) -> Run:
     """
     fp32 = run_torch_gpt(args, args.model, bf16=False)
     with tempfile.TemporaryDirectory() as folder:
-        for file in args.model.glob("*.json"):
-            shutil.copy(file, folder)
-        for file in args.model.glob("model*.safetensors"):
-            weights = {name: values.bfloat16() for name, values in load_file(file).items()}
-            save_file(weights, Path(folder, file.name))
+        copy_in_bf16(args.model, Path(folder))
         rounded = run_torch_gpt(args, Path(folder), bf16=True)
     print(f"{'furthest from':32}{'DeepSpeed':>10}{'FP32':>10}")
     runs = {"torch_gpt": ours, "torch_gpt, from rounded weights": rounded, "DeepSpeed": theirs}
