@@ -1,0 +1,1 @@
+"""The parts of quality_beside_peers.py."""
