@@ -114,6 +114,11 @@ struct ReductionSettings {
   bool sum_over_ranks = false;  ///< `gradient_allreduce_op` is "sum".
 };
 
+enum class StateKind : std::uint8_t { full, compact };
+constexpr std::string_view name_of(StateKind state) {
+  return state == StateKind::full ? "full" : "compact";
+}
+
 struct Settings {
   std::optional<std::int64_t> train_batch_size;
   std::optional<std::int64_t> micro_batch_size;
@@ -126,6 +131,10 @@ struct Settings {
   DType dtype = DType::f32;
   std::optional<DType> buffer_dtype;
   bool immediate_grad_update = true;
+  StateKind state = StateKind::full;
+  /// DeepSpeed's two ways of asking for less memory, which `state` has taken into account.
+  bool bf16_masters = false;
+  bool bf16_moments = false;
   double gradient_clipping = 1;  ///< 0 is off.
   DeviceKind device = DeviceKind::cpu;
   /// Unset, the world's.

@@ -44,6 +44,10 @@ class LocalState {
   // Elements of one of tensors() from `first` on, within one piece, in a host view of its type.
   virtual void read(const LocalTensor& tensor, int field, std::int64_t first,
                     const View& values) const = 0;
+  /// The compact blocks, or their weights, of the piece that starts at `first`: bytes from
+  /// `offset`.
+  virtual void read_stored(const LocalTensor& tensor, int field, std::int64_t first,
+                           std::int64_t offset, std::span<std::byte> bytes) const = 0;
   /// Of whole blocks.
   virtual void write(const LocalTensor& tensor, int field, std::int64_t first,
                      const ConstView& values) = 0;

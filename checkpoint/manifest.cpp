@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <numeric>
 #include <set>
 #include <utility>
 
@@ -14,7 +15,7 @@ namespace {
 
 bool same_form(const TensorSpec& a, const TensorSpec& b) {
   return a.role == b.role && a.type == b.type && a.shape == b.shape && a.slicing == b.slicing &&
-         a.per_rank == b.per_rank && a.moments == b.moments;
+         a.per_rank == b.per_rank && a.moments == b.moments && a.encodings == b.encodings;
 }
 
 void add_part(SavedTensor& tensor, SavedPart part) {
@@ -53,11 +54,21 @@ std::string_view flaw_of(const SavedTensor& tensor, int files) {
 
 }  // namespace
 
-std::string TensorSpec::entry_name(int field, std::int64_t first) const {
-  constexpr std::array kFields = {"master", "first_moment", "second_moment"};
+std::vector<int> TensorSpec::stored_fields() const {
+  std::vector<int> stored(fields());
+  std::iota(stored.begin(), stored.end(), 0);
+  if (encoding(0).extends_weights()) stored.push_back(kWeightsField);
+  return stored;
+}
+
+TensorInfo TensorSpec::entry(int field, std::int64_t first, std::int64_t count) const {
+  constexpr std::array kFields = {"master", "first_moment", "second_moment", "weights"};
   const std::string_view kind =
       role == Role::trainable ? kFields.at(static_cast<std::size_t>(field)) : name_of(role);
-  return fmt::format("{}/{}/{}", kind, name, first);
+  const Encoding stored = encoding(field);
+  return {fmt::format("{}/{}/{}", kind, name, first),
+          stored.plain() ? stored.type : DType::u8,
+          {stored.plain() ? count : stored.bytes(count)}};
 }
 
 std::string_view name_of(Role role) {

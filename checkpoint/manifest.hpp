@@ -1,6 +1,8 @@
 // What a checkpoint holds, and in which file. docs/checkpoints.md describes the format.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -9,12 +11,15 @@
 #include <vector>
 
 #include "checkpoint/slicing.hpp"
+#include "memory/state/encoding.hpp"
 #include "optimizer/loss_scaler.hpp"
 #include "zerort/engine.hpp"
+#include "zerort/safetensors.hpp"
 
 namespace zerort::checkpoint {
 
-constexpr int kFormatVersion = 1;
+/// Version 2 added compact tensors. A checkpoint with none is still written as version 1.
+constexpr int kNewestVersion = 2;
 constexpr std::string_view kManifestName = "manifest.json";
 
 /// Elements of a part, with all of their fields, in the file that one rank wrote.
@@ -33,6 +38,11 @@ struct SavedPart {
 
 enum class Role : std::uint8_t { trainable, frozen, buffer };
 
+/// After the master and the moments: the BF16 weights that a compact master extends.
+constexpr int kWeightsField = 3;
+/// The field that has Encoding::base().
+constexpr int base_of(int field) { return field == 0 ? kWeightsField : 2; }
+
 /// A tensor, apart from where its values are.
 struct TensorSpec {
   std::string name;
@@ -43,12 +53,19 @@ struct TensorSpec {
   Slicing slicing;
   bool per_rank = false;  ///< A buffer or a rank-local parameter: each part is a whole copy.
   int moments = 0;
+  std::array<Encoding::Kind, kWeightsField> encodings{};  ///< By field.
 
   /// Field 0 is the weights, and the optimizer's moments follow.
   int fields() const { return 1 + moments; }
   std::int64_t part_elements() const { return shape.elements() / slicing.slices; }
-  /// The name under which a file holds the piece that starts at `first`.
-  std::string entry_name(int field, std::int64_t first) const;
+  bool compact() const { return encodings != decltype(encodings){}; }
+  /// With kWeightsField, if the tensor has it.
+  std::vector<int> stored_fields() const;
+  Encoding encoding(int field) const {
+    return field == kWeightsField ? Encoding{DType::bf16} : Encoding{type, encodings[field]};
+  }
+  /// What a file holds for a field of a piece. Blocks that are not plain are bytes there.
+  TensorInfo entry(int field, std::int64_t first, std::int64_t count) const;
 };
 
 struct SavedTensor : TensorSpec {
@@ -72,6 +89,8 @@ struct Manifest {
   std::optional<LossScaler::State> loss_scale;
   std::vector<SavedFile> files;  ///< One for each rank.
   std::vector<SavedTensor> tensors;
+
+  int version() const { return std::ranges::any_of(tensors, &SavedTensor::compact) ? 2 : 1; }
 };
 
 /// What is needed to choose among checkpoints, and can be read without their lists of tensors.

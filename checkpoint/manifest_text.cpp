@@ -21,6 +21,10 @@ namespace {
 constexpr std::string_view kFormatName = "zerort checkpoint";
 constexpr std::array kRoles = {Role::trainable, Role::frozen, Role::buffer};
 
+/// By Encoding::Kind. Split masters are saved whole.
+constexpr std::array<std::string_view, 6> kEncodingNames = {
+    "plain", "", "compact_master", "signed_moment", "relative_moment", "squares"};
+
 constexpr std::string_view kManifestStart = "{\n  \"format\": \"zerort checkpoint\",";
 
 /// On one line, with a space after each colon.
@@ -40,6 +44,9 @@ Json tensor_json(const SavedTensor& tensor) {
             {"dtype", safetensors_name(tensor.type)},
             {"shape", tensor.shape.extents()},
             {"moments", tensor.moments}};
+  for (int field = 0; tensor.compact() && field < tensor.fields(); ++field)
+    json["encodings"].push_back(
+        kEncodingNames.at(static_cast<std::size_t>(tensor.encodings[field])));
   if (!tensor.aliases.empty()) json["aliases"] = tensor.aliases;
   if (tensor.slicing.slices > 1) {
     json["slices"] = tensor.slicing.slices;
@@ -58,7 +65,7 @@ Json tensor_json(const SavedTensor& tensor) {
 
 /// All that comes before the lists of files and tensors.
 Json head_json(const Manifest& manifest) {
-  Json json{{"format", kFormatName}, {"version", kFormatVersion}};
+  Json json{{"format", kFormatName}, {"version", manifest.version()}};
   if (!manifest.abandons.empty()) json["abandons"] = manifest.abandons;
   json["steps"] = manifest.progress.steps;
   json["skipped_steps"] = manifest.progress.skipped_steps;
@@ -119,6 +126,23 @@ Slicing parse_slicing(const JsonNode& node, const Shape& shape) {
   return slicing;
 }
 
+void parse_encodings(const JsonNode& node, SavedTensor& tensor) {
+  using enum Encoding::Kind;
+  const std::vector<JsonNode> names = node.items();
+  if (tensor.role != Role::trainable || std::ssize(names) != tensor.fields())
+    node.refuse("must have one name for the master of a trainable tensor, and one for each moment");
+  const std::vector<Encoding::Kind> allowed[] = {
+      {plain, compact_master}, {signed_moment, relative_moment, squares}, {squares}};
+  for (int field = 0; field < tensor.fields(); ++field) {
+    const auto kind = std::ranges::find(allowed[field], names[field].text(), [](auto each) {
+      return kEncodingNames.at(static_cast<std::size_t>(each));
+    });
+    if (kind == allowed[field].end() || (*kind == relative_moment && tensor.moments < 2))
+      names[field].refuse("is not an encoding that this field can have");
+    tensor.encodings[field] = *kind;
+  }
+}
+
 SavedTensor parse_tensor(const JsonNode& node) {
   SavedTensor tensor;
   tensor.name = node["name"].text();
@@ -128,6 +152,7 @@ SavedTensor parse_tensor(const JsonNode& node) {
   tensor.type = *type;
   tensor.shape = node["shape"].shape();
   tensor.moments = small_count(node["moments"], 0, tensor.role == Role::trainable ? 2 : 0);
+  if (const auto encodings = node.find("encodings")) parse_encodings(*encodings, tensor);
   tensor.slicing = parse_slicing(node, tensor.shape);
   tensor.aliases = texts_under(node, "aliases");
   if (const auto copies = node.find("copies")) {
@@ -199,9 +224,10 @@ Manifest parse_manifest(std::string_view text, const std::string& origin) {
   if (root["format"].text() != kFormatName) {
     root["format"].refuse(fmt::format("must be \"{}\"", kFormatName));
   }
-  if (const std::int64_t version = root["version"].count(); version != kFormatVersion) {
-    fail("{}: its format is version {}, and this release of zerort reads version {}", origin,
-         version, kFormatVersion);
+  if (const std::int64_t version = root["version"].count();
+      version < 1 || version > kNewestVersion) {
+    fail("{}: its format is version {}, and this release of zerort reads versions 1 to {}", origin,
+         version, kNewestVersion);
   }
   root["tensors"].items();  // Refuses what is not a list.
   if (malformed) std::rethrow_exception(malformed);

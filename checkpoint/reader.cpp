@@ -35,6 +35,30 @@ ShardReader& Reader::shard(int file) {
   return shards_.try_emplace(file, path_ / file_name(file), expected).first->second;
 }
 
+void Reader::read_piece(const SavedTensor& tensor, const SavedPiece& piece, int field,
+                        std::int64_t first, const View& values) {
+  ShardReader& file = shard(piece.file);
+  if (tensor.encoding(field).plain()) {
+    const auto& entry = file.entry(tensor.entry(field, piece.first, piece.count));
+    return read_converted(tensor.type, values,
+                          [&](std::int64_t offset, std::span<std::byte> bytes) {
+                            file.read(entry, bytes_of(tensor.type, first) + offset, bytes);
+                          });
+  }
+  const std::int64_t skip = first % kBlock;
+  const auto blocks_of = [&](int stored) {
+    const Encoding encoding = tensor.encoding(stored);
+    std::vector<std::byte> blocks(encoding.bytes(skip + values.elements()));
+    file.read(file.entry(tensor.entry(stored, piece.first, piece.count)),
+              encoding.bytes(first - skip), blocks);
+    return blocks;
+  };
+  std::vector<std::byte> blocks = blocks_of(field);
+  std::vector<std::byte> base;
+  if (tensor.encoding(field).base()) base = blocks_of(base_of(field));
+  Encoded{blocks.data(), tensor.encoding(field), base.data()}.decode(skip, values);
+}
+
 void Reader::read_part(const SavedTensor& tensor, const SavedPart& part, int field,
                        std::int64_t first, const View& values) {
   for (std::int64_t done = 0; done < values.elements();) {
@@ -42,12 +66,7 @@ void Reader::read_part(const SavedTensor& tensor, const SavedPart& part, int fie
         *std::prev(std::ranges::upper_bound(part.pieces, first + done, {}, &SavedPiece::first));
     const std::int64_t skipped = first + done - piece.first;
     const std::int64_t count = std::min(piece.count - skipped, values.elements() - done);
-    ShardReader& file = shard(piece.file);
-    const auto& entry = file.entry(tensor.entry_name(field, piece.first), tensor.type, piece.count);
-    read_converted(tensor.type, part_of(values, done, count),
-                   [&](std::int64_t offset, std::span<std::byte> bytes) {
-                     file.read(entry, bytes_of(tensor.type, skipped) + offset, bytes);
-                   });
+    read_piece(tensor, piece, field, skipped, part_of(values, done, count));
     done += count;
   }
 }
@@ -78,10 +97,8 @@ void Reader::check_entries() {
   for (const SavedTensor& tensor : manifest_.tensors) {
     for (const SavedPart& part : tensor.parts) {
       for (const SavedPiece& piece : part.pieces) {
-        for (int field = 0; field < tensor.fields(); ++field) {
-          shards_.at(piece.file)
-              .entry(tensor.entry_name(field, piece.first), tensor.type, piece.count);
-        }
+        for (const int field : tensor.stored_fields())
+          shards_.at(piece.file).entry(tensor.entry(field, piece.first, piece.count));
       }
     }
   }

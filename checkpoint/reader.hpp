@@ -49,6 +49,8 @@ class Reader {
 
  private:
   ShardReader& shard(int file);
+  void read_piece(const SavedTensor& tensor, const SavedPiece& piece, int field, std::int64_t first,
+                  const View& values);
   void read_part(const SavedTensor& tensor, const SavedPart& part, int field, std::int64_t first,
                  const View& values);
   std::string read_bytes(int file, std::string_view name);

@@ -18,6 +18,19 @@ ShardEntry bytes_entry(std::string_view name, const std::string& bytes) {
   return {std::string(name), {bytes.data(), DType::u8, {std::ssize(bytes)}}};
 }
 
+ShardEntry piece_entry(const LocalState& local, const LocalTensor& tensor, const LocalPiece& piece,
+                       int field) {
+  TensorInfo info = tensor.entry(field, piece.first, piece.count);
+  const bool as_stored = info.type != tensor.type;
+  return {std::move(info.name),
+          {nullptr, info.type, info.shape},
+          [&, field, as_stored](std::int64_t first, const View& part) {
+            if (!as_stored) return local.read(tensor, field, piece.first + first, part);
+            local.read_stored(tensor, field, piece.first, bytes_of(part.type(), first),
+                              bytes_in(part));
+          }};
+}
+
 /// Returns warnings.
 std::vector<std::string> commit_checkpoint(Draft& draft, Manifest manifest, int keep_last) {
   const std::int64_t step = manifest.progress.steps;
@@ -44,13 +57,9 @@ Contribution contribution_of(const LocalState& local, const ProgramState& state)
   Contribution contribution{.manifest = local.manifest()};
   for (const LocalTensor& tensor : local.tensors()) {
     for (const LocalPiece& piece : tensor.pieces) {
-      for (int field = 0; piece.owned && field < tensor.fields(); ++field) {
-        contribution.entries.push_back({tensor.entry_name(field, piece.first),
-                                        {nullptr, tensor.type, {piece.count}},
-                                        [&, field](std::int64_t first, const View& part) {
-                                          local.read(tensor, field, piece.first + first, part);
-                                        }});
-      }
+      if (!piece.owned) continue;
+      for (const int field : tensor.stored_fields())
+        contribution.entries.push_back(piece_entry(local, tensor, piece, field));
     }
   }
   contribution.entries.push_back(bytes_entry(kRankBytesName, state.rank_bytes));

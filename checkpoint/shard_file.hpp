@@ -50,6 +50,9 @@ class ShardReader {
   /// Throws unless there is such an entry, of this type and, where one is given, size.
   const Entry& entry(std::string_view name, DType type,
                      std::optional<std::int64_t> elements = {}) const;
+  const Entry& entry(const TensorInfo& info) const {
+    return entry(info.name, info.type, info.shape.elements());
+  }
   void read(const Entry& entry, std::int64_t offset, std::span<std::byte> bytes);
   /// Reads every entry.
   void verify();

@@ -48,6 +48,7 @@ void print_tensor(const SavedTensor& tensor) {
   std::string line = fmt::format("{} {} {}, {}", tensor.name, tensor.shape.to_string(),
                                  name_of(tensor.type), name_of(tensor.role));
   if (tensor.role == Role::trainable) line += fmt::format(", {} updates", tensor.parts[0].updates);
+  if (tensor.compact()) line += ", compact";
   for (const std::string& alias : tensor.aliases) line += ", tied to " + alias;
   if (tensor.slicing.slices > 1) {
     line += fmt::format(", {} slices along dimension {}", tensor.slicing.slices,
@@ -74,7 +75,8 @@ void print_checkpoint(const CheckpointArguments& arguments) {
   const checkpoint::Reader reader(checkpoint::require_checkpoint(arguments.path));
   const Manifest& manifest = reader.manifest();
   print_fact("checkpoint", reader.path().string());
-  print_fact("format", fmt::format("version {}", checkpoint::kFormatVersion));
+  print_fact("format", fmt::format("version {}{}", manifest.version(),
+                                   manifest.version() > 1 ? ", with compact state" : ""));
   print_fact("steps", fmt::format("{} ({} skipped)", manifest.progress.steps,
                                   manifest.progress.skipped_steps));
   print_fact("micro-batches", manifest.progress.micro_batches);

@@ -95,8 +95,10 @@ struct Comparison {
     }
   }
 
-  void print_json(DeviceKind device) const {
-    Json plan{{"device", name_of(device)}, {"stage", chosen}};
+  void print_json(const Settings& settings) const {
+    Json plan{{"device", name_of(settings.device)},
+              {"stage", chosen},
+              {"state", name_of(settings.state)}};
     for (const Estimate& stage : stages) {
       Json& entry = plan["stages"].emplace_back();
       for (const MemoryEstimate& use : stage.memory) {
@@ -124,8 +126,9 @@ Settings settings_at_stage(const Config& config, int stage) {
 
 void print_job(const Settings& settings, Cluster cluster, const StandIn& shape) {
   const int tensor_ranks = settings.tensor_parallel_size;
-  fmt::print("Model: {} layers of width {} and feed-forward width {}, in {}\n", shape.layers,
-             shape.width, shape.feed_forward, name_of(settings.dtype));
+  fmt::print("Model: {} layers of width {} and feed-forward width {}, in {}, with {} state\n",
+             shape.layers, shape.width, shape.feed_forward, name_of(settings.dtype),
+             name_of(settings.state));
   fmt::print("Job:   {}{} {} rank(s) on {} host(s), {} micro-batch(es) a step\n\n",
              cluster.ranks / tensor_ranks,
              tensor_ranks > 1 ? fmt::format(" data x {} tensor", tensor_ranks) : "",
@@ -148,7 +151,7 @@ void print_plan(const PlanArguments& arguments) {
     comparison.stages[stage] = estimate(settings_at_stage(config, stage), model, cluster);
   }
   for (const std::string& warning : settings.warnings) fmt::print(stderr, "warning: {}\n", warning);
-  if (arguments.json) return comparison.print_json(settings.device);
+  if (arguments.json) return comparison.print_json(settings);
   print_job(settings, cluster, shape);
   comparison.print_table(settings.device);
 }

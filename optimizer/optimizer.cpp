@@ -1,5 +1,7 @@
 #include "optimizer/optimizer.hpp"
 
+#include <xxhash.h>
+
 #include <map>
 #include <tuple>
 #include <utility>
@@ -70,10 +72,16 @@ void Optimizer::update(double gradient_factor, std::span<const std::size_t> para
 }
 
 OptimizerType Optimizer::type_for(std::size_t parameter) const {
-  const OptimizerType type = parts_.settings.optimizer.type;
-  const bool left_to_adam =
-      type == OptimizerType::muon && !muon_takes(parts_.model.parameters[parameter]);
-  return left_to_adam ? OptimizerType::adamw : type;
+  return optimizer_for(parts_.model.parameters[parameter], parts_.settings.optimizer.type);
+}
+
+// By the parameter's name, the element and the count of updates, none of which follows the ranks.
+Rounding Optimizer::rounding_for(const Tile& tile) const {
+  const Piece& piece = parts_.plan.pieces()[tile.piece];
+  const std::string& name = parts_.model.parameters[piece.parameter].name;
+  return Rounding::stochastic(XXH32(name.data(), name.size(), 0),
+                              counters.parameter_updates[piece.parameter])
+      .from(piece.offset + tile.first);
 }
 
 OptimizerSettings Optimizer::next_settings(OptimizerType type) const {
@@ -110,15 +118,7 @@ void Optimizer::run(const Rule& rule, double gradient_factor,
   parts_.state.for_each_tile(parameters, access, stream, [&](std::span<const Tile> tiles) {
     std::vector<UpdateTask> tasks;
     tasks.reserve(tiles.size());
-    for (const Tile& tile : tiles) {
-      const auto floats = [&](Stored kind) { return static_cast<float*>(tile[kind].data); };
-      tasks.push_back({floats(sum),
-                       floats(master),
-                       {floats(first_moment), floats(second_moment)},
-                       tile[weights].data,
-                       tile[weights].encoding.type,
-                       tile.count});
-    }
+    for (const Tile& tile : tiles) tasks.push_back(task_for(tile, rounding_for(tile)));
     const bool on_host = access.side == Side::host;
     (on_host ? host_updates_ : parts_.updates)
         .update(rule, static_cast<float>(gradient_factor), std::move(tasks),

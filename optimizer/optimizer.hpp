@@ -43,6 +43,7 @@ class Optimizer {
 
  private:
   OptimizerType type_for(std::size_t parameter) const;
+  Rounding rounding_for(const Tile& tile) const;
   OptimizerSettings next_settings(OptimizerType type) const;
   UpdateStep step_for(std::size_t parameter) const;
   void run(const Rule& rule, double gradient_factor, std::span<const std::size_t> parameters,

@@ -1,6 +1,7 @@
 #include "optimizer/rule.hpp"
 
 #include "base/fail.hpp"
+#include "optimizer/orthogonalizer.hpp"
 
 namespace zerort {
 namespace {
@@ -20,10 +21,26 @@ Rule first_rule_serving(const UpdateStep& step) {
 
 Rule rule_for(const UpdateStep& step) { return first_rule_serving(step); }
 
-int moments_of(const OptimizerSettings& settings) {
-  // Muon leaves some parameters to AdamW, and all have the same stores.
-  if (settings.type == OptimizerType::muon) return AdamRule::kMoments;
-  return std::visit([](const auto& rule) { return rule.kMoments; }, rule_for({settings, 1}));
+OptimizerType optimizer_for(const ParameterSpec& parameter, OptimizerType chosen) {
+  return chosen == OptimizerType::muon && !muon_takes(parameter) ? OptimizerType::adamw : chosen;
+}
+
+StateOptions state_options(const Settings& settings, bool common_memory) {
+  const auto moments_of = [&settings](OptimizerType type) {
+    UpdateStep step{settings.optimizer, 1};
+    step.settings.type = type;
+    return std::visit(
+        []<class OneRule>(const OneRule&) {
+          return Moments{OneRule::kMoments, kKeepsSquares<OneRule>};
+        },
+        rule_for(step));
+  };
+  const OptimizerType chosen = settings.optimizer.type;
+  return {.moments = chosen == OptimizerType::muon ? AdamRule::kMoments : moments_of(chosen).count,
+          .moments_of =
+              [=](const ParameterSpec& spec) { return moments_of(optimizer_for(spec, chosen)); },
+          .compact = settings.state == StateKind::compact,
+          .common_memory = common_memory};
 }
 
 }  // namespace zerort

@@ -2,6 +2,7 @@
 
 #include <variant>
 
+#include "memory/state/layout.hpp"
 #include "optimizer/rules/adagrad.hpp"
 #include "optimizer/rules/adam.hpp"
 #include "optimizer/rules/lamb.hpp"
@@ -12,15 +13,16 @@
 namespace zerort {
 
 /// Every element-wise pass. The CPU and CUDA loops are made for each member of this list.
-using Rule =
-    std::variant<AdamRule, SgdRule, MomentumRule, AdagradRule, LionRule, LambRule, MuonRule>;
-inline constexpr int kMostMoments = 2;
+using Rule = std::variant<AdamRule, SgdRule, MomentumRule, AdagradRule, LionRule, LambRule,
+                          MuonRule, ReadMasterRule>;
 
 Rule rule_for(const UpdateStep& step);
 inline bool finds_direction(const Rule& rule) {
   return std::visit([]<class OneRule>(const OneRule&) { return kFindsDirection<OneRule>; }, rule);
 }
-/// The tensors that the optimizer keeps beside each master.
-int moments_of(const OptimizerSettings& settings);
+/// Muon leaves some parameters to AdamW.
+OptimizerType optimizer_for(const ParameterSpec& parameter, OptimizerType chosen);
+/// They refer to `settings`.
+StateOptions state_options(const Settings& settings, bool common_memory);
 
 }  // namespace zerort

@@ -21,6 +21,10 @@ TensorNorms::TensorNorms(const OptimizerParts& parts, const Allocate& device_mem
       blocks += blocks_in(piece.count);
     }
   }
+  if (parts.settings.optimizer.type == OptimizerType::lamb) {
+    batch_elements_ = std::clamp(blocks * kBlock, kBlock, parts.plan.bucket_elements());
+    decoded_ = device_memory(bytes_of(DType::f32, batch_elements_));
+  }
   const std::int64_t totals =
       kTensorsOfParameter * std::ssize(parts.model.parameters) * kTotalBytes;
   device_memory_ = device_memory(totals + bytes_of(DType::f64, kTensorsOfParameter * blocks));
@@ -51,15 +55,23 @@ void TensorNorms::add_own_squares(std::span<const Tensor> tensors, Stream stream
       continue;
     const double* first = squares;
     parts_.state.for_each_tile(
-        {&tensor.parameter, 1}, {Side::device, {tensor.kind}}, stream,
+        {&tensor.parameter, 1}, {Side::device, {tensor.kind}, {}, batch_elements_}, stream,
         [&](std::span<const Tile> tiles) {
+          std::vector<UpdateTask> decodings;
           std::vector<AccumulateTask> tasks;
+          auto* room = reinterpret_cast<float*>(decoded_.data());
           for (const Tile& tile : tiles) {
             if (!plan.owns(plan.pieces()[tile.piece])) continue;
-            const auto& [data, encoding] = tile[tensor.kind];
-            tasks.push_back({data, encoding.type, tile.count, {.squares = squares}});
+            const void* values = tile[tensor.kind].data;
+            if (!tile[tensor.kind].encoding.plain()) {
+              values = decodings.emplace_back(task_for(tile)).sum = room;
+              room += round_up(tile.count, kBlock);
+            }
+            tasks.push_back({values, DType::f32, tile.count, {.squares = squares}});
             squares += blocks_in(tile.count);
           }
+          if (!decodings.empty())
+            parts_.updates.update(ReadMasterRule(), 1, std::move(decodings), stream);
           parts_.kernels.accumulate(std::move(tasks), stream);
         });
     if (squares > first) parts_.kernels.add_exactly(first, squares - first, totals + i, stream);

@@ -30,6 +30,8 @@ class TensorNorms {
   const OptimizerParts& parts_;
   Buffer device_memory_;  // A total for each tensor, and then the squares of blocks.
   Buffer host_memory_;
+  std::int64_t batch_elements_ = TileAccess{}.most_elements;
+  Buffer decoded_;  // A batch of masters.
 };
 
 }  // namespace zerort

@@ -14,6 +14,10 @@ namespace {
 constexpr std::array kSavedNames = {"adam", "adamw", "sgd", "adagrad", "lion", "lamb", "muon"};
 constexpr std::array kSavedFields = {Field::master, Field::first_moment, Field::second_moment};
 
+Stored stored_as(int field) {
+  return field == kWeightsField ? Stored::weights : static_cast<Stored>(kSavedFields[field]);
+}
+
 }  // namespace
 
 CheckpointState::CheckpointState(const Parts& parts, std::string_view action) : parts_(parts) {
@@ -56,6 +60,12 @@ void CheckpointState::read(const LocalTensor& tensor, int field, std::int64_t fi
        values);
 }
 
+void CheckpointState::read_stored(const LocalTensor& tensor, int field, std::int64_t first,
+                                  std::int64_t offset, std::span<std::byte> bytes) const {
+  const std::size_t piece = parts_.job.plan.pieces_of(&tensor - tensors_.data(), first, 1).first;
+  parts_.state.read_stored(stored_as(field), piece, offset, bytes);
+}
+
 void CheckpointState::write(const LocalTensor& tensor, int field, std::int64_t first,
                             const ConstView& values) {
   const std::size_t index = &tensor - tensors_.data();
@@ -77,13 +87,18 @@ void CheckpointState::restore_counters(const Manifest& manifest,
 }
 
 void CheckpointState::add_parameter(std::size_t parameter) {
-  const auto& [settings, model, batch, groups, plan, overlap] = parts_.job;
-  const ParameterSpec& spec = model.parameters[parameter];
+  const Groups& groups = parts_.job.groups;
+  const Plan& plan = parts_.job.plan;
+  const ParameterSpec& spec = parts_.job.model.parameters[parameter];
   LocalTensor& tensor = tensors_.emplace_back(
       LocalTensor{{.name = spec.name, .aliases = spec.tied_names, .shape = spec.shape}});
   if (spec.trainable()) {
     tensor.moments = parts_.state.moments();
     tensor.updates = parts_.optimizer.counters.parameter_updates[parameter];
+    // Full precision is saved as plain floats, as every release reads it.
+    for (int field = 0; parts_.job.settings.state == StateKind::compact && field < tensor.fields();
+         ++field)
+      tensor.encodings[field] = parts_.state.encoding(stored_as(field), parameter).kind;
   } else {
     tensor.role = Role::frozen;
     tensor.type = spec.type();

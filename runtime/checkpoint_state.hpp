@@ -31,6 +31,8 @@ class CheckpointState final : public checkpoint::LocalState {
   checkpoint::Manifest manifest() const override;
   void read(const checkpoint::LocalTensor& tensor, int field, std::int64_t first,
             const View& values) const override;
+  void read_stored(const checkpoint::LocalTensor& tensor, int field, std::int64_t first,
+                   std::int64_t offset, std::span<std::byte> bytes) const override;
   void write(const checkpoint::LocalTensor& tensor, int field, std::int64_t first,
              const ConstView& values) override;
   void refresh_weights() override { parts_.gatherer.refresh_all(); }

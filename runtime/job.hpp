@@ -14,10 +14,11 @@ struct Job {
         groups(settings.zero.stage, everyone.rank(), everyone.size(),
                settings.tensor_parallel_size),
         plan(model, settings.zero, settings.device, groups) {
-    for (int rank = 1; rank < groups.data.size && !overlap; ++rank) {
-      overlap = everyone.host_of(groups.data.job_rank(rank)) != everyone.host_of(groups.data.first);
+    for (int rank = 1; rank < groups.data.size && on_one_cpu_host; ++rank) {
+      on_one_cpu_host =
+          everyone.host_of(groups.data.job_rank(rank)) == everyone.host_of(groups.data.first);
     }
-    overlap = settings.zero.overlap_comm.value_or(overlap || settings.device != DeviceKind::cpu);
+    overlap = settings.zero.overlap_comm.value_or(!on_one_cpu_host);
   }
 
   Settings settings;
@@ -25,6 +26,8 @@ struct Job {
   BatchSizes batch;
   Groups groups;
   Plan plan;
+  /// Whether the data-parallel group is.
+  bool on_one_cpu_host = settings.device == DeviceKind::cpu;
   /// Whether reduction and gathering run beside the caller's work.
   bool overlap = false;
 };

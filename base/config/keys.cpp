@@ -20,6 +20,7 @@ void store_model_type(Settings& settings, const Value& value) {
 }
 
 constexpr Type kDataType = choice("fp32 bf16 fp16");
+constexpr Condition kBf16{"bf16.enabled", "true"};
 constexpr Condition kFp16{"fp16.enabled", "true"};
 constexpr Condition kSharded{"zero_optimization.stage", "1 2 3"};
 constexpr Condition kStage3{"zero_optimization.stage", "3"};
@@ -46,6 +47,10 @@ constexpr Row kEngineRows[] = {
     honoured("bf16.immediate_grad_update", kFlag, "true", into<&Settings::immediate_grad_update>,
              "Add each gradient into FP32 as soon as it is ready. False holds them until the "
              "backward pass ends: the same bits, more memory."),
+    honoured("bf16.bf16_master_weights_and_grads", kFlag, "false", into<&Settings::bf16_masters>,
+             "True selects compact state, unless zerort.state is given.").needing(kBf16),
+    honoured("bf16.bf16_optimizer_states", kFlag, "false", into<&Settings::bf16_moments>,
+             "True selects compact state, unless zerort.state is given.").needing(kBf16),
     honoured("fp16.enabled", kFlag, "false", store_model_type<DType::f16>,
              "Weights and gradients are FP16, and the loss is scaled."),
     honoured("fp16.loss_scale", {.kind = Type::Kind::real, .high = 1e38}, "0",
@@ -107,6 +112,9 @@ constexpr Row kEngineRows[] = {
 
     honoured("zerort.device", choice("cpu cuda"), "cpu", into<&Settings::device>,
              "Where to train, for programs that can do both."),
+    honoured("zerort.state", choice("full compact"), "full", into<&Settings::state>,
+             "Compact keeps each moment in 8 bits, and a BF16 weight's master in 8 more bits. "
+             "Full keeps them in FP32."),
     honoured("zerort.timeout_seconds", {.kind = Type::Kind::real, .high = 1e9, .excludes_low = true},
              "600", into<&Settings::timeout_seconds>,
              "The longest wait for a peer. The default is the program's, if it has set its World's."),

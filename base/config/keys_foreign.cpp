@@ -7,7 +7,8 @@ namespace zerort::cfg::rows {
 namespace {
 
 constexpr std::string_view kQuantized = "quantized collectives and weights are not implemented";
-constexpr std::string_view kKeptInFp32 = "sums, master weights and optimizer state are always FP32";
+constexpr std::string_view kKeptInFp32 =
+    "gradient sums are always FP32, and only zerort.state makes other state smaller";
 constexpr std::string_view kAlwaysChecked =
     "every step checks its gradients and reports their norm";
 constexpr std::string_view kTuning = "it tunes DeepSpeed's own buffers and collectives";
@@ -53,8 +54,6 @@ constexpr Row kForeignRows[] = {
     warned("pipeline.stages", kAnything, "", "pipeline parallelism is not implemented"),
 
     no_effect("data_types.grad_accum_dtype", choice("fp32 bf16 fp16"), "fp32", kKeptInFp32),
-    no_effect("bf16.bf16_master_weights_and_grads", kFlag, "false", kKeptInFp32),
-    no_effect("bf16.bf16_optimizer_states", kFlag, "false", kKeptInFp32),
     no_effect("fp16.fp16_master_weights_and_grads", kFlag, "false", kKeptInFp32),
     no_effect("fp32_allreduce", kTruthy, "false", kKeptInFp32),
     no_effect("bf16.check_grad_overflow", kAlwaysChecked),

@@ -1,4 +1,6 @@
 // The rules that span several keys.
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "base/config/resolution.hpp"
@@ -54,6 +56,20 @@ void reconcile_precision(Resolution& config) {
   // The program's preference yields to the config's.
   derive(config, bf16.supplied ? "bf16.enabled" : "fp16.enabled", "false");
   config.settings.dtype = bf16.supplied ? DType::f16 : DType::bf16;
+}
+
+void reconcile_state(Resolution& config) {
+  Settings& settings = config.settings;
+  std::vector<std::string_view> askers;
+  if (settings.bf16_masters) askers.emplace_back("bf16.bf16_master_weights_and_grads");
+  if (settings.bf16_moments) askers.emplace_back("bf16.bf16_optimizer_states");
+  if (askers.empty() || settings.dtype != DType::bf16) return;
+  if (!config.find("zerort.state")->entry) derive(config, "zerort.state", "compact");
+  settings.notes.push_back(
+      fmt::format("{}: {}", fmt::join(askers, ", "),
+                  settings.state == StateKind::compact
+                      ? "zerort.state is compact, which is smaller than BF16 state"
+                      : "no effect here; zerort.state is given as full"));
 }
 
 void reconcile_sharding(Resolution& config) {
@@ -178,6 +194,7 @@ void reconcile(Resolution& resolution) {
   reconcile_batch_sizes(resolution);
   record_places(resolution);
   reconcile_precision(resolution);
+  reconcile_state(resolution);
   reconcile_sharding(resolution);
   reconcile_reduction(resolution);
   reconcile_optimizer(resolution);

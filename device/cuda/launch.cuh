@@ -17,7 +17,8 @@ struct CudaWarp {
   static ZERORT_KERNEL void each(const Body& body) {
     body(static_cast<int>(threadIdx.x % kLanes));
   }
-  static ZERORT_KERNEL Each<double> swap(const Each<double>& value, int mask) {
+  template <class T>
+  static ZERORT_KERNEL Each<T> swap(const Each<T>& value, int mask) {
     return {__shfl_xor_sync(0xFFFFFFFF, value.mine, mask)};
   }
   static ZERORT_KERNEL void add(std::int64_t* total, std::int64_t amount) {

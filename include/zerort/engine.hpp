@@ -84,7 +84,7 @@ enum class Fill : std::uint8_t { zeros, uninitialized };
 
 /// A tensor that the engine keeps for each parameter.
 enum class Field : std::uint8_t {
-  master,         ///< The FP32 weights.
+  master,         ///< The weights, at the precision that the optimizer keeps.
   gradient,       ///< Averaged, not clipped. Read it after a micro-batch, write it before apply().
   first_moment,   ///< The optimizer's first state: Adam's m, or the momentum.
   second_moment,  ///< Its second: Adam's v.

@@ -20,7 +20,7 @@ struct MemoryReport {
   MemoryUse total;
   /// Gradients that are on loan, adopted or in flight.
   MemoryUse live_gradients;
-  /// The weights that stage 3 has gathered.
+  /// The weights that stage 3 has gathered. On one CPU host they may take no memory of their own.
   MemoryUse gathered_weights;
   /// How often the engine has asked the system for memory. A steady step never does.
   std::int64_t allocations = 0;

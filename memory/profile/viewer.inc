@@ -77,14 +77,17 @@ addEventListener('DOMContentLoaded', () => {
   const others = labels.filter(label => !(label in COLORS || label in POOLS));
   others.forEach((label, i) => { COLORS[label] = SPARE_COLORS[i % SPARE_COLORS.length]; });
   // From the bottom up. A pool appears as what is in use of it, with the rest of it on top.
+  // Weights that are gathered in place have no pool, and take no room of their own.
   const layers = ['masters', 'moments', 'weights', 'gradient sums', ...others, GATHERED, LIVE]
-      .filter(label => peakOf(everyRank, label) > 0).concat(IDLE);
+      .filter(label => peakOf(everyRank, label === GATHERED ? 'gather buffers' : label) > 0)
+      .concat(IDLE);
 
   function stackOf(held) {
     const idle = Object.entries(POOLS).reduce(
         (sum, [pool, used]) => sum + Math.max(0, (held[pool] ?? 0) - (held[used] ?? 0)), 0);
+    const shown = {...held, [IDLE]: idle, [GATHERED]: held['gather buffers'] && held[GATHERED]};
     let top = 0;
-    return layers.map(label => top += label === IDLE ? idle : held[label] ?? 0);
+    return layers.map(label => top += shown[label] ?? 0);
   }
 
   const WIDTH = several ? 560 : 1150, LEFT = 56, PLOT = several ? 100 : 300;

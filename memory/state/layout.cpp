@@ -1,21 +1,25 @@
 #include "memory/state/layout.hpp"
 
+#include <algorithm>
+
 namespace zerort {
 namespace {
+
+using Kind = Encoding::Kind;
 
 Encoding own_type(const ParameterSpec& parameter) { return {parameter.type()}; }
 Encoding full_precision(const ParameterSpec& /*parameter*/) { return {DType::f32}; }
 
-/// Whether this rank keeps the piece's weights, apart from any master, for stage 3 to gather.
-bool has_shard(const Plan& plan, const Piece& piece, const ParameterSpec& parameter) {
-  return !plan.resident(piece.parameter) && plan.owns(piece) &&
-         (!parameter.trainable() || plan.offload().optimizer);
+Kind compact_moment(Moments moments, int index) {
+  if (index >= moments.count || (index + 1 == moments.count && moments.last_is_squares))
+    return Kind::squares;
+  return moments.last_is_squares ? Kind::relative_moment : Kind::signed_moment;
 }
 
 }  // namespace
 
-Layout::Layout(const ModelSpec& model, const Plan& plan,
-               Encoding (*encoding_of)(const ParameterSpec&), const Keeps& keeps) {
+Layout::Layout(const ModelSpec& model, const Plan& plan, const EncodingOf& encoding_of,
+               const Keeps& keeps) {
   for (const ParameterSpec& parameter : model.parameters)
     encodings_.push_back(encoding_of(parameter));
   offsets_.reserve(plan.pieces().size());
@@ -26,26 +30,53 @@ Layout::Layout(const ModelSpec& model, const Plan& plan,
   }
 }
 
-StateLayouts::StateLayouts(const ModelSpec& model, const Plan& plan)
-    : resident_weights(model, plan, own_type,
-                       [&](const Piece& piece, const ParameterSpec& spec) {
-                         return plan.resident(piece.parameter) && !spec.local();
-                       }),
-      own_weights(model, plan, own_type,
-                  [&](const Piece& piece, const ParameterSpec& spec) {
-                    return spec.local() ||
-                           (has_shard(plan, piece, spec) && !plan.offload().weights);
-                  }),
-      offloaded_weights(model, plan, own_type,
-                        [&](const Piece& piece, const ParameterSpec& spec) {
-                          return has_shard(plan, piece, spec) && plan.offload().weights;
-                        }),
-      sums(model, plan, full_precision,
-           [&](const Piece& piece, const ParameterSpec& spec) {
-             return spec.trainable() && (plan.owns(piece) || !plan.groups().sums);
-           }),
-      masters(model, plan, full_precision, [&](const Piece& piece, const ParameterSpec& spec) {
-        return spec.trainable() && plan.holds_state(piece);
-      }) {}
+StateLayouts::StateLayouts(const ModelSpec& model, const Plan& plan, const StateOptions& options) {
+  const Offload offload = plan.offload();
+  // A whole master of its own spares an offloaded update the fetching of the weights.
+  const auto has_whole_master = [&](const ParameterSpec& spec) {
+    if (!spec.trainable() || (options.compact && spec.type() == DType::bf16)) return false;
+    return spec.type() == DType::f16 || offload.optimizer;
+  };
+  const auto master_encoding = [&](const ParameterSpec& spec) -> Encoding {
+    if (has_whole_master(spec) || !spec.trainable() || spec.type() == DType::f32) return {};
+    return {DType::f32, options.compact ? Kind::compact_master : Kind::split_master};
+  };
+  const auto has_state = [&](const Piece& piece, const ParameterSpec& spec) {
+    return spec.trainable() && plan.holds_state(piece);
+  };
+  gathers_in_place =
+      options.common_memory && std::ranges::none_of(model.parameters, has_whole_master);
+  const auto is_whole = [&](const Piece& piece, const ParameterSpec& spec) {
+    return !spec.local() && (plan.resident(piece.parameter) || gathers_in_place);
+  };
+  const auto is_shard = [&](const Piece& piece, const ParameterSpec& spec) {
+    return !spec.local() && !is_whole(piece, spec) && plan.owns(piece) &&
+           (!has_whole_master(spec) || offload.optimizer);
+  };
+  // Weights that are part of their masters stay beside the rest of them.
+  const auto is_offloaded = [&](const Piece& piece, const ParameterSpec& spec) {
+    return is_shard(piece, spec) && offload.weights && (!spec.trainable() || offload.optimizer);
+  };
+
+  whole_weights = {model, plan, own_type, is_whole};
+  own_weights = {model, plan, own_type, [&](const Piece& piece, const ParameterSpec& spec) {
+                   return spec.local() || (is_shard(piece, spec) && !is_offloaded(piece, spec));
+                 }};
+  offloaded_weights = {model, plan, own_type, is_offloaded};
+  sums = {model, plan, full_precision, [&](const Piece& piece, const ParameterSpec& spec) {
+            return spec.trainable() && (plan.owns(piece) || !plan.groups().sums);
+          }};
+  masters = {model, plan, master_encoding, [&](const Piece& piece, const ParameterSpec& spec) {
+               return has_state(piece, spec) &&
+                      (has_whole_master(spec) || spec.type() != DType::f32);
+             }};
+  for (int index = 0; index < options.moments; ++index) {
+    const auto encoding = [&](const ParameterSpec& spec) -> Encoding {
+      if (!options.compact) return {};
+      return {DType::f32, compact_moment(options.moments_of(spec), index)};
+    };
+    moments[index] = {model, plan, encoding, has_state};
+  }
+}
 
 }  // namespace zerort

@@ -1,6 +1,7 @@
 // Which pieces of each kind of state a rank keeps, and in what encoding.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <vector>
@@ -10,11 +11,30 @@
 
 namespace zerort {
 
+inline constexpr int kMostMoments = 2;
+
+/// What an update rule keeps beside a master.
+struct Moments {
+  int count = 0;
+  bool last_is_squares = false;
+};
+
+struct StateOptions {
+  /// The most that any parameter's rule keeps. All have room for as many.
+  int moments = 0;
+  std::function<Moments(const ParameterSpec&)> moments_of;
+  bool compact = false;
+  /// Whether the ranks that shard the weights can hold memory in common, as on one CPU host.
+  bool common_memory = false;
+};
+
 /// Some of a plan's pieces, end to end. A parameter whose pieces are all there is contiguous.
 class Layout {
  public:
+  using EncodingOf = std::function<Encoding(const ParameterSpec&)>;
   using Keeps = std::function<bool(const Piece&, const ParameterSpec&)>;
-  Layout(const ModelSpec& model, const Plan& plan, Encoding (*encoding_of)(const ParameterSpec&),
+  Layout() = default;
+  Layout(const ModelSpec& model, const Plan& plan, const EncodingOf& encoding_of,
          const Keeps& keeps);
 
   std::int64_t bytes() const { return bytes_; }
@@ -29,18 +49,21 @@ class Layout {
 };
 
 struct StateLayouts {
-  StateLayouts(const ModelSpec& model, const Plan& plan);
+  StateLayouts(const ModelSpec& model, const Plan& plan, const StateOptions& options = {});
 
-  /// The whole weights of the resident parameters that ranks share. The same on every rank.
-  Layout resident_weights;
-  /// The weights that only this rank has: rank-local parameters, and its pieces of frozen ones.
-  /// Trainable pieces are cast from the master as they are gathered, unless that is offloaded.
+  /// Whether stage 3 reads all weights where they lie, among whole_weights.
+  bool gathers_in_place = false;
+  /// Of the resident parameters that ranks share. The same on every rank.
+  Layout whole_weights;
+  /// The weights that only this rank has: rank-local parameters, and stage 3's shards. There is no
+  /// shard where a gather can cast it from a whole master on the device.
   Layout own_weights;
-  /// Under `offload_param`, the pieces that would be among own_weights.
+  /// Under `offload_param`, the shards that would be among own_weights.
   Layout offloaded_weights;
   Layout sums;
-  /// The master, and likewise each moment.
+  /// What the weights do not hold of the masters, which for FP32 weights may be nothing.
   Layout masters;
+  std::array<Layout, kMostMoments> moments;
 };
 
 }  // namespace zerort

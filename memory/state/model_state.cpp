@@ -4,20 +4,20 @@
 
 namespace zerort {
 
-ModelState::ModelState(const ModelSpec& model, const Plan& plan, Device& device, int moments,
-                       Stream stream)
+ModelState::ModelState(const ModelSpec& model, const Plan& plan, Device& device,
+                       const StateOptions& options, Stream stream)
     : model_(model),
       plan_(plan),
       device_(device),
-      moments_(moments),
+      moments_(options.moments),
       stream_(stream),
-      layouts_(model, plan) {}
+      layouts_(model, plan, options) {}
 
 void ModelState::allocate_weights(const Allocator& allocator) {
   using enum MemoryKind;
   // Where every rank updates every weight, each needs its own.
-  allocate(kResident, layouts_.resident_weights, allocator,
-           plan_.groups().state ? per_host : device, "weights");
+  allocate(kWhole, layouts_.whole_weights, allocator, plan_.groups().state ? per_host : device,
+           "weights");
   allocate(kOwn, layouts_.own_weights, allocator, device, "weights");
   allocate(kOffloaded, layouts_.offloaded_weights, allocator, pinned, "weights");
   allocate(kMasters, layouts_.masters, allocator, plan_.offload().optimizer ? pinned : device,
@@ -30,15 +30,20 @@ void ModelState::allocate_for_training(const Allocator& allocator) {
   allocate(kSums, layouts_.sums, allocator, plan_.groups().sums ? device : peer_visible,
            "gradient sums");
   for (int i = 0; i < moments_; ++i) {
-    allocate(kMoments + i, layouts_.masters, allocator, plan_.offload().optimizer ? pinned : device,
-             "moments");
+    allocate(kMoments + i, layouts_.moments[i], allocator,
+             plan_.offload().optimizer ? pinned : device, "moments");
   }
   allocate_staging(allocator);
 }
 
 void ModelState::zero_moments() {
   for (int i = 0; i < moments_; ++i)
-    stores_[kMoments + i].place->zero(layouts_.masters.bytes(), stream_);
+    stores_[kMoments + i].place->zero(layouts_.moments[i].bytes(), stream_);
+}
+
+Encoding ModelState::encoding(Stored kind, std::size_t parameter) const {
+  const Layout* layout = stores_of(kind).front().layout;
+  return layout == nullptr ? Encoding{} : layout->encoding(parameter);
 }
 
 void* ModelState::in_place(Stored kind, std::size_t piece) const {
@@ -58,37 +63,73 @@ Encoded ModelState::shard(std::size_t piece, void* destination, Stream stream) c
 
 void ModelState::read(Field field, std::size_t parameter, std::int64_t first,
                       const View& values) const {
-  const Stored kind =
-      model_.parameters[parameter].trainable() ? static_cast<Stored>(field) : Stored::weights;
-  const auto read_run = [&](const Location& at, auto skip, auto done, auto count) {
-    const View part = part_of(values, done, count);
-    if (at.place->reachable_from(Side::host))
-      return at.encoding.decode(at.place->address(at.offset), skip, part);
-    const bool as_stored = skip == 0 && at.encoding.type == part.type();
-    std::vector<std::byte> blocks(as_stored ? 0 : at.encoding.bytes(skip + count));
-    at.place->read(at.offset, at.encoding.bytes(skip + count),
-                   as_stored ? part.address() : blocks.data(), stream_);
-    device_.synchronize(stream_);
-    if (!as_stored) at.encoding.decode(blocks.data(), skip, part);
-  };
-  for_each_run(kind, parameter, first, values.elements(), read_run);
+  const auto kind = static_cast<Stored>(field);
+  for_each_run(kind, parameter, first, values, [&](auto piece, auto start, auto skip, auto part) {
+    const std::int64_t count = skip + part.elements();
+    const HostBlocks blocks = on_host(locate(holder_of(kind, piece), piece, start), count, true);
+    const Encoding encoding = blocks.at.encoding;
+    const HostBlocks base =
+        on_host(encoding.base() ? locate(base_of(kind), piece, start) : Location{}, count, true);
+    Encoded{blocks.data, encoding, base.data}.decode(skip, part);
+  });
 }
 
 void ModelState::write(Field field, std::size_t parameter, std::int64_t first,
                        const ConstView& values) {
-  const auto write_run = [&](const Location& at, auto /*skip*/, auto done, auto count) {
-    const ConstView part = part_of(values, done, count);
-    if (at.place->reachable_from(Side::host))
-      return at.encoding.encode(part, at.place->address(at.offset));
-    std::vector<std::byte> blocks(at.encoding.type == part.type() ? 0 : at.encoding.bytes(count));
-    if (!blocks.empty()) at.encoding.encode(part, blocks.data());
-    at.place->write(at.offset, at.encoding.bytes(count),
-                    blocks.empty() ? part.address() : blocks.data(), stream_);
+  const auto kind = static_cast<Stored>(field);
+  // A first moment that is measured by the second must keep its values when that changes.
+  const bool moves_base =
+      kind == Stored::second_moment && encoding(Stored::first_moment, parameter).base();
+  std::vector<float> first_moment(moves_base ? values.elements() : 0);
+  if (moves_base) read(Field::first_moment, parameter, first, first_moment);
+  encode(kind, parameter, first, values);
+  if (moves_base) encode(Stored::first_moment, parameter, first, first_moment);
+  if (kind == Stored::master && !encoding(kind, parameter).extends_weights())
+    encode(Stored::weights, parameter, first, values);
+}
+
+void ModelState::read_stored(Stored kind, std::size_t piece, std::int64_t offset,
+                             std::span<std::byte> bytes) const {
+  const Location at = locate(kind, piece);
+  at.place->read(at.offset + offset, std::ssize(bytes), bytes.data(), stream_);
+  device_.synchronize(stream_);
+}
+
+void ModelState::encode(Stored kind, std::size_t parameter, std::int64_t first,
+                        const ConstView& values) {
+  for_each_run(kind, parameter, first, values, [&](auto piece, auto start, auto, auto part) {
+    const HostBlocks blocks = on_host(locate(kind, piece, start), part.elements(), false);
+    if (blocks.data == nullptr) return;
+    const Encoding encoding = blocks.at.encoding;
+    const HostBlocks base =
+        on_host(encoding.base() ? locate(base_of(kind), piece, start) : Location{}, part.elements(),
+                !encoding.extends_weights());
+    Encoded{blocks.data, encoding, base.data}.encode(part);
+    put_back(blocks);
+    if (encoding.extends_weights()) put_back(base);
+  });
+}
+
+ModelState::HostBlocks ModelState::on_host(const Location& at, std::int64_t count,
+                                           bool fetch) const {
+  if (at.place == nullptr) return {};
+  if (at.place->reachable_from(Side::host)) return {at, at.place->address(at.offset)};
+  std::vector<std::byte> copy(at.encoding.bytes(count));
+  if (fetch) {
+    at.place->read(at.offset, std::ssize(copy), copy.data(), stream_);
     device_.synchronize(stream_);
-  };
-  for_each_run(static_cast<Stored>(field), parameter, first, values.elements(), write_run);
-  if (field == Field::master)
-    for_each_run(Stored::weights, parameter, first, values.elements(), write_run);
+  }
+  return {at, copy.data(), std::move(copy)};
+}
+
+void ModelState::put_back(const HostBlocks& blocks) const {
+  if (blocks.copy.empty()) return;
+  blocks.at.place->write(blocks.at.offset, std::ssize(blocks.copy), blocks.data, stream_);
+  device_.synchronize(stream_);
+}
+
+Stored ModelState::holder_of(Stored kind, std::size_t piece) const {
+  return kind == Stored::master && !layouts_.masters.has(piece) ? Stored::weights : kind;
 }
 
 void ModelState::allocate(std::size_t store, const Layout& layout, const Allocator& allocator,
@@ -108,18 +149,18 @@ ModelState::Location ModelState::locate(Stored kind, std::size_t piece, std::int
   return {};
 }
 
-template <class Visit>
+template <class Values, class Visit>
 void ModelState::for_each_run(Stored kind, std::size_t parameter, std::int64_t first,
-                              std::int64_t count, const Visit& visit) const {
-  for (const std::size_t index : plan_.pieces_of(parameter, first, count)) {
+                              const Values& values, const Visit& visit) const {
+  const std::int64_t end = first + values.elements();
+  for (const std::size_t index : plan_.pieces_of(parameter, first, values.elements())) {
     const Piece& piece = plan_.pieces()[index];
     // The ranks of a host may have one copy of the weights, of which each writes its own pieces.
-    if (kind == Stored::weights && !plan_.holds_state(piece)) continue;
+    if (kind == Stored::sum ? !layouts_.sums.has(index) : !plan_.holds_state(piece)) continue;
     const std::int64_t begin = std::max(first, piece.offset);
     const std::int64_t skip = begin % kBlock;
-    const Location at = locate(kind, index, begin - skip - piece.offset);
-    if (at.place != nullptr)
-      visit(at, skip, begin - first, std::min(first + count, piece.end()) - begin);
+    visit(index, begin - skip - piece.offset, skip,
+          part_of(values, begin - first, std::min(end, piece.end()) - begin));
   }
 }
 

@@ -15,6 +15,11 @@ namespace zerort {
 enum class Stored : std::uint8_t { master, sum, first_moment, second_moment, weights };
 inline constexpr std::size_t kStoredKinds = 5;
 
+/// Where Encoding::base() lies, for a master or a first moment.
+constexpr Stored base_of(Stored kind) {
+  return kind == Stored::master ? Stored::weights : Stored::second_moment;
+}
+
 /// A run of one piece's blocks, at hand for a kernel.
 struct Tile {
   std::size_t piece;
@@ -29,6 +34,8 @@ struct TileAccess {
   Side side;
   std::vector<Stored> reads;
   std::vector<Stored> writes;
+  /// Of the tiles that are at hand together.
+  std::int64_t most_elements = INT64_MAX / 2;
 };
 
 /// The one owner of a rank's weights, gradient sums, masters and moments. Each has an encoding and
@@ -36,7 +43,8 @@ struct TileAccess {
 class ModelState {
  public:
   /// Its own copies go on `stream`.
-  ModelState(const ModelSpec& model, const Plan& plan, Device& device, int moments, Stream stream);
+  ModelState(const ModelSpec& model, const Plan& plan, Device& device, const StateOptions& options,
+             Stream stream);
 
   // In two steps, so that the tensor being initialised between them does not add to the peak.
   /// Collective.
@@ -44,10 +52,13 @@ class ModelState {
   void allocate_for_training(const Allocator& allocator);
   void zero_moments();
   int moments() const { return moments_; }
+  Encoding encoding(Stored kind, std::size_t parameter) const;
+  /// Whether all weights are whole, so that stage 3 has nothing to copy.
+  bool gathers_in_place() const { return layouts_.gathers_in_place; }
 
   // What collectives and the caller use in place. Each is on the device, or null if it is not here.
   float* sum(std::size_t piece) const { return static_cast<float*>(in_place(Stored::sum, piece)); }
-  void* resident_weights(std::size_t piece) const { return in_place(Stored::weights, piece); }
+  void* weights(std::size_t piece) const { return in_place(Stored::weights, piece); }
   /// What stage 3 gathers an owned piece from. That is `destination` if it had to be fetched.
   Encoded shard(std::size_t piece, void* destination, Stream stream) const;
 
@@ -56,17 +67,21 @@ class ModelState {
   void read(Field field, std::size_t parameter, std::int64_t first, const View& values) const;
   /// Of whole blocks. Weights follow their masters, on this rank.
   void write(Field field, std::size_t parameter, std::int64_t first, const ConstView& values);
+  /// Bytes of a piece as they are stored, from `offset` on.
+  void read_stored(Stored kind, std::size_t piece, std::int64_t offset,
+                   std::span<std::byte> bytes) const;
 
   /// Where the masters are.
   Side update_side() const { return stores_[kMasters].place->side(); }
-  /// Calls `work` on tiles that cover this rank's state of the parameters. Work on the device goes
-  /// on `stream`, and work on the host is done before `work` returns.
+  /// Calls `work` on tiles that cover this rank's state of the trainable parameters. Work on the
+  /// device goes on `stream`, and work on the host is done before `work` returns. A master comes
+  /// with the weights that are part of it.
   void for_each_tile(std::span<const std::size_t> parameters, const TileAccess& access,
                      Stream stream, const std::function<void(std::span<const Tile>)>& work);
 
  private:
   /// The first four are as in Stored.
-  enum : std::size_t { kMasters, kSums, kMoments, kResident = 4, kOwn, kOffloaded, kStores };
+  enum : std::size_t { kMasters, kSums, kMoments, kWhole = 4, kOwn, kOffloaded, kStores };
   struct Store {
     const Layout* layout = nullptr;
     std::unique_ptr<Place> place;
@@ -76,6 +91,12 @@ class ModelState {
     Place* place = nullptr;
     std::int64_t offset = 0;
     Encoding encoding;
+  };
+  /// A run's blocks on the host: where they lie, or else in a copy.
+  struct HostBlocks {
+    Location at;
+    std::byte* data = nullptr;
+    std::vector<std::byte> copy;
   };
   /// For what the working side cannot reach. One stream carries all its copies, to keep their
   /// order.
@@ -93,10 +114,16 @@ class ModelState {
   bool reaches(Side side, Stored kind) const;
   Location locate(Stored kind, std::size_t piece, std::int64_t first = 0) const;
   void* in_place(Stored kind, std::size_t piece) const;
-  /// Calls `visit(block, values to skip there, values before, count)` for each piece's part.
-  template <class Visit>
-  void for_each_run(Stored kind, std::size_t parameter, std::int64_t first, std::int64_t count,
+  /// The weights, for a master that is nothing more. Otherwise `kind`.
+  Stored holder_of(Stored kind, std::size_t piece) const;
+  HostBlocks on_host(const Location& at, std::int64_t count, bool fetch) const;
+  void put_back(const HostBlocks& blocks) const;
+  /// Calls `visit(piece, start of a block in it, values to skip there, part of values)` for each
+  /// piece that this rank keeps.
+  template <class Values, class Visit>
+  void for_each_run(Stored kind, std::size_t parameter, std::int64_t first, const Values& values,
                     const Visit& visit) const;
+  void encode(Stored kind, std::size_t parameter, std::int64_t first, const ConstView& values);
   void allocate_staging(const Allocator& allocator);
   std::vector<std::vector<Tile>> cut(std::span<const std::size_t> parameters,
                                      std::int64_t batch_elements) const;

@@ -13,11 +13,13 @@ void ModelState::for_each_tile(std::span<const std::size_t> parameters, const Ti
   const bool staged =
       !std::ranges::all_of(access.reads, at_hand) || !std::ranges::all_of(access.writes, at_hand);
   std::vector<std::vector<Tile>> batches =
-      cut(parameters, staged ? staged_elements_ : INT64_MAX / 2);
-  if (batches.empty()) return;
-  if (!staged) {
-    acquire(batches.front(), access, {});
-    return work(batches.front());
+      cut(parameters, std::min(access.most_elements, staged ? staged_elements_ : INT64_MAX));
+  if (!staged || batches.empty()) {
+    for (std::vector<Tile>& batch : batches) {
+      acquire(batch, access, {});
+      work(batch);
+    }
+    return;
   }
 
   for (std::size_t i = 0; i < std::min(staging_.size(), batches.size()); ++i) {
@@ -45,7 +47,10 @@ bool ModelState::reaches(Side side, Stored kind) const {
 void ModelState::allocate_staging(const Allocator& allocator) {
   // Long enough for a copy to reach the link's speed; the first and last overlap with nothing.
   constexpr std::int64_t kLongestBatch = 4 << 20;
-  const std::int64_t held = layouts_.masters.bytes() / bytes_of(DType::f32, 1);
+  std::int64_t held = 0;
+  for (std::size_t index = 0; index < plan_.pieces().size(); ++index) {
+    if (layouts_.masters.has(index)) held += round_up(plan_.pieces()[index].count, kBlock);
+  }
   staged_elements_ = round_up(std::min({plan_.bucket_elements(), kLongestBatch, held}), kBlock);
   for (StagingBuffers& staging : staging_) {
     for (std::size_t kind = 0; kind < kStoredKinds; ++kind) {
@@ -64,7 +69,8 @@ std::vector<std::vector<Tile>> ModelState::cut(std::span<const std::size_t> para
   std::int64_t room = 0;
   for (const std::size_t parameter : parameters) {
     for (const std::size_t index : plan_.pieces_of(parameter)) {
-      const std::int64_t elements = layouts_.masters.has(index) ? plan_.pieces()[index].count : 0;
+      const Piece& piece = plan_.pieces()[index];
+      const std::int64_t elements = plan_.holds_state(piece) ? piece.count : 0;
       for (std::int64_t first = 0; first < elements;) {
         if (room == 0) {
           batches.emplace_back();
@@ -85,7 +91,8 @@ void ModelState::acquire(std::span<Tile> tiles, const TileAccess& access,
   std::int64_t staged_at = 0;
   for (Tile& tile : tiles) {
     const auto bring = [&](Stored kind, bool fetch) {
-      const auto [place, offset, encoding] = locate(kind, tile.piece, tile.first);
+      const auto [place, offset, encoding] =
+          locate(holder_of(kind, tile.piece), tile.piece, tile.first);
       if (place == nullptr) return;
       const auto slot = static_cast<std::size_t>(kind);
       const bool at_hand = place->reachable_from(access.side);
@@ -94,6 +101,7 @@ void ModelState::acquire(std::span<Tile> tiles, const TileAccess& access,
       tile.stored[slot] = {data, encoding};
     };
     for (const Stored kind : access.reads) bring(kind, true);
+    if (tile[Stored::master].encoding.extends_weights()) bring(Stored::weights, true);
     for (const Stored kind : access.writes) bring(kind, false);
     staged_at += bytes_of(DType::f32, round_up(tile.count, kBlock));
   }

@@ -6,6 +6,7 @@ namespace zerort {
 
 struct AdagradRule {
   static constexpr int kMoments = 1;
+  static constexpr bool kLastMomentIsSquares = true;
   static bool serves(const OptimizerSettings& settings) {
     return settings.type == OptimizerType::adagrad;
   }

@@ -7,6 +7,7 @@ namespace zerort {
 /// Adam and AdamW. They differ only in whether the decay joins the gradient or the step.
 struct AdamRule {
   static constexpr int kMoments = 2;
+  static constexpr bool kLastMomentIsSquares = true;
   static bool serves(const OptimizerSettings& settings) {
     return settings.type == OptimizerType::adam || settings.type == OptimizerType::adamw;
   }

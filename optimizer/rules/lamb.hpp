@@ -8,6 +8,7 @@ namespace zerort {
 
 struct LambRule {
   static constexpr int kMoments = 2;
+  static constexpr bool kLastMomentIsSquares = true;
   static bool serves(const OptimizerSettings& settings) {
     return settings.type == OptimizerType::lamb;
   }
@@ -42,6 +43,19 @@ struct LambRule {
 
   float decay, eps;
   float beta1, beta2, rest1, rest2;
+};
+
+/// Puts the master where the sum would be, so that Lamb can take the norm of one that is encoded.
+struct ReadMasterRule {
+  static constexpr int kMoments = 0;
+  static bool serves(const OptimizerSettings& /*settings*/) { return false; }
+
+  explicit ReadMasterRule(const UpdateStep& /*step*/ = {}) {}
+
+  template <class V>
+  ZERORT_ARITHMETIC V direction(const V& weight, const V& /*gradient*/, V* /*moments*/) const {
+    return weight;
+  }
 };
 
 }  // namespace zerort

@@ -30,6 +30,10 @@ template <class OneRule>
 inline constexpr bool kFindsDirection =
     requires(const OneRule& rule, float value) { rule.direction(value, value, &value); };
 
+/// A rule whose last moment is a sum of squares says so, and compact state then stores it as one.
+template <class OneRule>
+inline constexpr bool kKeepsSquares = requires { OneRule::kLastMomentIsSquares; };
+
 /// -1, 0 or 1.
 ZERORT_ARITHMETIC float sign_of(float value) {
   return (value > 0 ? 1.0F : 0.0F) - (value < 0 ? 1.0F : 0.0F);

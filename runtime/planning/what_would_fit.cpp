@@ -7,6 +7,7 @@
 #include "base/fail.hpp"
 #include "comm/consensus.hpp"
 #include "device/cpu/host_memory.hpp"
+#include "optimizer/rule.hpp"
 #include "runtime/planning/estimate.hpp"
 
 namespace zerort {
@@ -19,17 +20,22 @@ bool economize(Settings& settings) {
     ++zero.stage;
     return true;
   }
+  const bool shrinks = settings.dtype == DType::bf16 || state_options(settings, false).moments > 0;
+  if (shrinks && std::exchange(settings.state, StateKind::compact) == StateKind::full) return true;
   return settings.device != DeviceKind::cpu &&
          (!std::exchange(zero.offload_optimizer, true) || !std::exchange(zero.offload_param, true));
 }
 
-std::string changes_between(const ZeroSettings& from, const ZeroSettings& to) {
+std::string changes_between(const Settings& from, const Settings& to) {
   std::vector<std::string> changes;
-  if (to.stage != from.stage) changes.push_back(fmt::format("stage {}", to.stage));
-  if (to.offload_optimizer != from.offload_optimizer) {
+  if (to.zero.stage != from.zero.stage) changes.push_back(fmt::format("stage {}", to.zero.stage));
+  if (to.zero.offload_optimizer != from.zero.offload_optimizer) {
     changes.emplace_back("offload_optimizer.device cpu");
   }
-  if (to.offload_param != from.offload_param) changes.emplace_back("offload_param.device cpu");
+  if (to.zero.offload_param != from.zero.offload_param)
+    changes.emplace_back("offload_param.device cpu");
+  if (!changes.empty()) changes.front().insert(0, "zero_optimization's ");
+  if (to.state != from.state) changes.emplace_back("zerort.state compact");
   return fmt::format("{}", fmt::join(changes, " and "));
 }
 
@@ -53,9 +59,8 @@ std::string advise(const Settings& given, const ModelSpec& model, Cluster cluste
     }
     least = std::min(least, planned.*need);
     if (least > room) continue;
-    return fmt::format("this config needs {}, and would fit in {} with zero_optimization's {}",
-                       format_bytes(now), format_bytes(least),
-                       changes_between(given.zero, settings.zero));
+    return fmt::format("this config needs {}, and would fit in {} with {}", format_bytes(now),
+                       format_bytes(least), changes_between(given, settings));
   }
   return fmt::format(
       "this config needs {}, and no further sharding less than {}, so it needs more {}",

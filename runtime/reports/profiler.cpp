@@ -126,7 +126,8 @@ profile::Heading Profiler::heading() const {
   for (const ParameterSpec& parameter : parts_.job.model.parameters)
     elements += parameter.elements();
   return {
-      fmt::format("Stage {}, gradients {}", settings.zero.stage,
+      fmt::format("Stage {}, {}gradients {}", settings.zero.stage,
+                  settings.state == StateKind::compact ? "compact state, " : "",
                   settings.immediate_grad_update ? "released at once" : "deferred"),
       fmt::format("{:.4g}M {} parameters in {} unit(s), on {} {} rank(s)",
                   static_cast<double>(elements) / 1e6, name_of(settings.dtype),

@@ -18,10 +18,11 @@ void TrainingLog::start(const MemoryReport& memory, std::string_view reduction) 
   const int tensor_ranks = job_.groups.tensor.size;
   log_.announce(
       LogLevel::info,
-      fmt::format("stage {} on {}{} {} rank(s), {} trainable {} parameters, {} on this rank",
+      fmt::format("stage {} on {}{} {} rank(s), {} trainable {} parameters{}, {} on this rank",
                   settings.zero.stage, job_.groups.data.size,
                   tensor_ranks > 1 ? fmt::format(" data x {} tensor", tensor_ranks) : "",
                   name_of(settings.device), trainable, name_of(settings.dtype),
+                  settings.state == StateKind::compact ? " with compact state" : "",
                   format_bytes(memory.total.current_bytes)));
   const double clip = settings.gradient_clipping;
   log_.announce(LogLevel::info,

@@ -1,5 +1,6 @@
 #include "runtime/weights/weight_gatherer.hpp"
 
+#include <bit>
 #include <numeric>
 #include <utility>
 
@@ -56,15 +57,14 @@ void WeightGatherer::close(std::optional<std::size_t> unit, Stream stream) {
 ConstView WeightGatherer::view(std::size_t parameter) const {
   const ParameterSpec& spec = parts_.job.model.parameters[parameter];
   const void* data = nullptr;
+  if (spec.elements() > 0) data = parts_.state.weights(parts_.job.plan.pieces_of(parameter).first);
   if (!parts_.job.plan.resident(parameter)) {
     const Bundle& bundle = bundles_[positions_[parameter].bundle];
     if (bundle.scopes == 0) {
       fail("'{}' is sharded at stage 3; its weights exist only in a scope of unit '{}'", spec.name,
            parts_.job.model.units[spec.units.front()].name);
     }
-    data = bundle.data + positions_[parameter].offset;
-  } else if (spec.elements() > 0) {
-    data = parts_.state.resident_weights(parts_.job.plan.pieces_of(parameter).first);
+    if (!parts_.state.gathers_in_place()) data = bundle.data + positions_[parameter].offset;
   }
   return {data, spec.type(), spec.shape, parts_.streams.device.kind()};
 }
@@ -88,7 +88,7 @@ void WeightGatherer::refresh(std::span<const std::size_t> parameters, Stream str
     if (!job.groups.state || spec.local() || !job.plan.resident(parameter)) continue;
     for (const std::size_t index : job.plan.pieces_of(parameter)) {
       const Piece& piece = job.plan.pieces()[index];
-      void* weights = parts_.state.resident_weights(index);
+      void* weights = parts_.state.weights(index);
       pieces.push_back({piece.owner, spec.type(), piece.count, weights, weights, spec.type()});
     }
   }
@@ -185,7 +185,10 @@ Buffer WeightGatherer::grow_pool(std::int64_t bytes) {
   // Ranks that are out of step should be told of the gathers that differ, not of an allocation.
   parts_.connections.communicator(*parts_.job.groups.weights)
       .all_gather(fetching_->tag, {}, parts_.streams.gather);
-  return allocate_(bytes);
+  if (!parts_.state.gathers_in_place()) return allocate_(bytes);
+  // Addresses with no memory behind them. The pool still keeps its books, so that a loop which
+  // would overwrite its weights on a GPU is refused here too.
+  return {{std::shared_ptr<void>(), std::bit_cast<void*>(kAlignment + pool_.bytes())}};
 }
 
 void WeightGatherer::fetch(Bundle& bundle) {
@@ -199,6 +202,8 @@ void WeightGatherer::fetch(Bundle& bundle) {
 void WeightGatherer::gather(Bundle& bundle) {
   std::vector<GatherPiece> pieces;
   for (const std::size_t parameter : bundle.parameters) {
+    // Then the gather only waits until every owner has finished its update.
+    if (parts_.state.gathers_in_place()) break;
     const DType type = parts_.job.model.parameters[parameter].type();
     for (const std::size_t index : parts_.job.plan.pieces_of(parameter)) {
       const Piece& piece = parts_.job.plan.pieces()[index];

@@ -16,7 +16,7 @@ namespace zerort {
 
 /// Gives the caller whole weights: the resident ones where they lie, and at stage 3 the others for
 /// as long as a scope needs them. Below stage 3 everything is resident, and scopes find nothing to
-/// do.
+/// do. On one CPU host a scope lends the others where they lie, by the same rules.
 class WeightGatherer {
  public:
   struct Parts {

@@ -43,7 +43,7 @@ void write_counting_checkpoint(const std::filesystem::path& directory, const Sha
                              std::min(piece_elements, all.elements() - first)};
       part.pieces.push_back(piece);
       entries[static_cast<std::size_t>(piece.file)].push_back(
-          {tensor.entry_name(0, first), part_of(all, first, piece.count)});
+          {tensor.entry(0, first, piece.count).name, part_of(all, first, piece.count)});
     }
   }
   Manifest manifest{.optimizer = "sgd", .tensors = {tensor}};
@@ -151,7 +151,7 @@ TEST_CASE("a sound file from another save is refused") {
 
 TEST_CASE("a sealed manifest that makes no sense is refused") {
   const auto [from, to, cause] = GENERATE(table<std::string, std::string, std::string>({
-      {R"("version": 1)", R"("version": 2)", "version 2, and this release of zerort reads"},
+      {R"("version": 1)", R"("version": 3)", "version 3, and this release of zerort reads"},
       {"zerort checkpoint", "other", "format must be"},
       {R"("skipped_steps": 0)", R"("skipped_steps": 1)", "more than steps"},
       {"[1,4,2]", "[1,3,3]", "do not join up"},
@@ -163,6 +163,12 @@ TEST_CASE("a sealed manifest that makes no sense is refused") {
       {R"("moments": 0)", R"("moments": 0, "aliases": ["w"])", "used twice"},
       {R"("moments": 0)", R"("moments": 0, "slices": 4, "split_dimension": 0)", "not divide"},
       {R"("moments": 0)", R"("moments": 0, "slices": 2, "split_dimension": 0)", "number of parts"},
+      {R"("moments": 0)", R"("moments": 0, "encodings": [])", "one name for the master"},
+      {R"("moments": 0)", R"("moments": 0, "encodings": ["squares"])", "not an encoding that"},
+      {R"("moments": 0)", R"("moments": 1, "encodings": ["plain", "relative_moment"])",
+       "not an encoding that"},
+      {R"("moments": 0)", R"("moments": 0, "encodings": ["compact_master"])",
+       "not what the checkpoint calls for"},
       {R"("index": 0)", R"("index": 1)", "wrong index"},
       {"F32", "I32", "role does not allow"},
   }));

@@ -271,4 +271,22 @@ TEST_CASE("the table of keys is consistent") {
   }
 }
 
+TEST_CASE("zerort.state is full unless it, or DeepSpeed's BF16 state, asks for less") {
+  CHECK(read("{}").state == StateKind::full);
+  CHECK(read(R"({"zerort": {"state": "compact"}})").state == StateKind::compact);
+  CHECK_HAS(refusal(R"({"zerort": {"state": "int8"}})"), "zerort.state is \"int8\"");
+
+  const std::string key = GENERATE("bf16_optimizer_states", "bf16_master_weights_and_grads");
+  const auto with = [&](const std::string& enabled, const std::string& rest = "") {
+    return read(R"({"bf16": {"enabled": )" + enabled + ", \"" + key + "\": true}" + rest + "}");
+  };
+  CHECK(with("true").state == StateKind::compact);
+  CHECK_HAS(joined(with("true").notes), key + ": zerort.state is compact");
+  CHECK(with("false").state == StateKind::full);
+  CHECK_HAS(joined(with("false").notes), key + ": no effect here");
+  const Settings overruled = with("true", R"(, "zerort": {"state": "full"})");
+  CHECK(overruled.state == StateKind::full);
+  CHECK_HAS(joined(overruled.notes), key + ": no effect here; zerort.state is given as full");
+}
+
 }  // namespace zerort::test

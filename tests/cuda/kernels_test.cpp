@@ -3,6 +3,7 @@
 
 #include "comm/cuda/element_kernels.hpp"
 #include "tests/cuda/mirror.hpp"
+#include "tests/support/encoded_tasks.hpp"
 
 namespace zerort::test {
 namespace {
@@ -123,6 +124,21 @@ void check_update(const MakeBackend& make, const OptimizerSettings& settings) {
   });
 }
 
+void check_encoded_update(const MakeBackend& make, const Rule& rule) {
+  std::mt19937 random(5);
+  Image image(5);
+  std::vector<EncodedTask> all;
+  all.reserve(kTasks / 3);
+  for (int i = 0; i < kTasks / 3; ++i)
+    all.emplace_back(image.bytes, rule, i % 3 != 0, awkward_count(random));
+  check_against_cpu(make, image, [&](const Backend& backend, std::byte* base) {
+    std::vector<UpdateTask> tasks;
+    tasks.reserve(all.size());
+    for (const EncodedTask& each : all) tasks.push_back(each.at(base));
+    backend.updates->update(rule, 0.3F, tasks, {});
+  });
+}
+
 void check_every_rule(const MakeBackend& make) {
   using enum OptimizerType;
   std::vector<bool> covered(std::variant_size_v<Rule>);
@@ -137,8 +153,11 @@ void check_every_rule(const MakeBackend& make) {
     const std::size_t rule = rule_for({settings, 1}).index();
     CAPTURE(rule);
     check_update(make, settings);
+    check_encoded_update(make, rule_for({settings, 3}));
     covered[rule] = true;
   }
+  check_encoded_update(make, ReadMasterRule());
+  covered[Rule(ReadMasterRule()).index()] = true;
   CHECK(std::ranges::count(covered, false) == 0);
 }
 

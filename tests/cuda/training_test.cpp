@@ -172,8 +172,9 @@ TEST_CASE("offload moves the state off the GPU") {
   for (const std::string label : {"masters", "moments"}) {
     CHECK(bytes_under(plain, label) > 0);
     CHECK(bytes_under(optimizer, label) == 0);
-    CHECK(bytes_under(optimizer, "offloaded " + label) == bytes_under(plain, label));
   }
+  CHECK(bytes_under(optimizer, "offloaded moments") == bytes_under(plain, "moments"));
+  CHECK(bytes_under(optimizer, "offloaded masters") == bytes_under(plain, "moments") / 2);
   CHECK(bytes_under(both, "weights") == 4 * kAlignment);  // The resident biases.
   CHECK(bytes_under(both, "offloaded weights") ==
         bytes_under(optimizer, "weights") - 4 * kAlignment);
@@ -216,12 +217,14 @@ TEST_CASE("running out of GPU memory lists what holds it and a setting that does
   };
   const std::string error = start_and_step(12, R"({"stage": 2})");
   CHECK_HAS(error, "out of memory for 4.0 MiB of moments: GPU 0 has ");
-  CHECK_HAS(error, "with zero_optimization's stage 3 and offload_optimizer.device cpu.");
-  CHECK_HAS(error, "4.0 MiB of masters");
+  CHECK_HAS(error, "with zero_optimization's stage 3 and zerort.state compact.");
+  CHECK_HAS(error, "2.1 MiB of masters");
+  CHECK_HAS(start_and_step(8, R"({"stage": 2})"),
+            "stage 3 and offload_optimizer.device cpu and zerort.state compact.");
   CHECK(start_and_step(12, R"({"stage": 3, "offload_optimizer": {"device": "cpu"}})") ==
         "(no error)");
   CHECK_HAS(start_and_step(3, R"({"stage": 2})"), "so it needs more GPUs");
-  CHECK_HAS(start_and_step(12, R"({"stage": 2})", "4MiB"),
+  CHECK_HAS(start_and_step(8, R"({"stage": 2})", "3MiB"),
             "MiB of the host's memory, so it needs more GPUs");
 }
 

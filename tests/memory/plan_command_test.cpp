@@ -27,9 +27,13 @@ std::vector<double> figures(const Finished& run, const std::string& key) {
 
 }  // namespace
 
-TEST_CASE("plan's state is 18, 6 + 12/N, 2 + 16/N and 16/N bytes a parameter") {
-  const Finished run = run_plan({"--parameters", "7.5B", "--ranks", "64", "--json"});
-  const double formulas[] = {18, 6 + 12.0 / 64, 2 + 16.0 / 64, 16.0 / 64};
+TEST_CASE("plan's state is the manual's bytes a parameter, at full precision and compact") {
+  const auto [kind, bytes] =
+      GENERATE(table<std::string, double>({{"full", 10.125}, {"compact", 3.0625}}));
+  const Finished run = run_plan(
+      {"--parameters", "7.5B", "--ranks", "64", "--json", "--set", "zerort.state=" + kind});
+  CHECK_HAS(run.out, R"("state": ")" + kind);
+  const double formulas[] = {6 + bytes, 6 + bytes / 64, 2 + (4 + bytes) / 64, (6 + bytes) / 64};
   for (int stage = 0; stage < 4; ++stage) {
     double state = 0;
     for (const char* label : {"weights", "masters", "moments", "gradient sums"}) {
@@ -73,7 +77,7 @@ TEST_CASE("plan says when its figures are for the CPU, and how to get a GPU's") 
 TEST_CASE("plan's stand-in has the parameters that were asked for, at any size") {
   const double count = GENERATE(1e6, 3e6, 13.8e6, 20e6, 350e6, 70e9);
   const Finished run = run_plan({"--parameters", std::to_string(count), "--ranks", "1", "--json"});
-  CHECK(figures(run, "masters")[0] == Approx(4 * count).epsilon(0.001));
+  CHECK(figures(run, "weights")[0] == Approx(2 * count).epsilon(0.001));
 }
 
 TEST_CASE("plan marks the config's stage, and says which stages fit") {

@@ -98,11 +98,13 @@ TEST_CASE("all ranks plan alike, and hold one aligned master for each element am
       for (std::size_t index = 0; index < plan.pieces().size(); ++index) {
         const Piece& agreed = first.pieces()[index];
         const ParameterSpec& spec = model.parameters[agreed.parameter];
-        const bool mine = spec.trainable() && (spec.local() || agreed.owner == rank);
+        // FP32 weights are their own masters.
+        const bool mine = spec.trainable() && spec.type() == DType::bf16 &&
+                          (spec.local() || agreed.owner == rank);
         sound = sound && plan.pieces()[index].count == agreed.count && masters.has(index) == mine;
         if (!masters.has(index)) continue;
         sound = sound && masters.offset(index) >= end && masters.offset(index) % kAlignment == 0;
-        end = masters.offset(index) + 4 * agreed.count;
+        end = masters.offset(index) + agreed.count * 17 / 8;
       }
       REQUIRE(sound);
       REQUIRE(end <= masters.bytes());
@@ -114,14 +116,14 @@ TEST_CASE("a tensor of more than 2^32 elements is planned without loss") {
   constexpr std::int64_t kElements = (std::int64_t{1} << 32) + 6;
   const ModelSpec model = model_of_sizes({kElements});
   const int ranks = GENERATE(1, 2, 3);
-  std::int64_t master_bytes = 0;
+  std::int64_t sum_bytes = 0;
   for (int rank = 0; rank < ranks; ++rank) {
     const Plan plan(model, {.stage = 3}, DeviceKind::cpu, {3, rank, ranks});
     CHECK(covers_each_element_once(model, plan));
     CHECK(imbalance(plan, {0, plan.pieces().size()}, every_piece) <= 1);
-    master_bytes += StateLayouts(model, plan).masters.bytes();
+    sum_bytes += StateLayouts(model, plan).sums.bytes();
   }
-  CHECK(master_bytes == (std::int64_t{1} << 34) + kAlignment);
+  CHECK(sum_bytes == (std::int64_t{1} << 34) + kAlignment);
 }
 
 TEST_CASE("buckets go in the reverse of the model's order, and a large tensor ends its own") {

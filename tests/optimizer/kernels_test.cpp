@@ -7,6 +7,7 @@
 #include "optimizer/cpu/cpu_update_kernels.hpp"
 #include "optimizer/cpu/tile.hpp"
 #include "tests/support/check.hpp"
+#include "tests/support/encoded_tasks.hpp"
 
 namespace zerort::test {
 namespace {
@@ -112,6 +113,28 @@ TEST_CASE("every rule's kernel has its scalar bits on every instruction set and 
       CAPTURE(rule.index(), hwy::TargetName(target), threads);
       CHECK(actual.same_bits_as(expected));
     }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+TEST_CASE("encoded state is updated to the same bytes on every instruction set and thread count") {
+  using enum OptimizerType;
+  const Rule rule = rule_for({{.type = GENERATE(adamw, sgd, adagrad, lion, lamb, muon)}, 3});
+  const bool compact = GENERATE(false, true);
+  std::vector<std::byte> start;
+  const EncodedTask task(start, rule, compact, Operands::kCount);
+  CpuDevice device(false);
+  const auto updated = [&](int threads) {
+    std::vector<std::byte> bytes = start;
+    CpuUpdateKernels(device, threads).update(rule, 0.3F, {task.at(bytes.data())}, {});
+    return bytes;
+  };
+  const std::vector<std::byte> expected = updated(1);
+  CHECK((expected != start));
+  for (const auto target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    CAPTURE(rule.index(), compact, hwy::TargetName(target));
+    CHECK((updated(2) == expected));
   }
   hwy::SetSupportedTargetsForTest(0);
 }

@@ -50,6 +50,27 @@ TEST_CASE("each rule follows float64, with the same bits on any ranks and at any
   }
 }
 
+TEST_CASE("with compact state each rule stays near float64, with the same bits on any ranks") {
+  Trial trial = trial_of(GENERATE("AdamW", "Adagrad", "Lion", "Lamb", "Muon"));
+  CAPTURE(trial.recipe.type);
+  trial.keys["zerort.state"] = "compact";
+  const Masters alone = trial.run(1, 0);
+  // Where Lion's momentum and gradient nearly cancel, any rounding can turn a whole step round.
+  CHECK(trial.error_of(alone, trial.expected()) < (trial.recipe.type == "Lion" ? 0.15 : 0.03));
+  for (const auto& [ranks, stage] : {std::pair(2, 1), {3, 2}, {4, 3}})
+    CHECK((trial.run(ranks, stage) == alone));
+
+  const Scratch scratch;
+  trial.checkpoints = scratch.path();
+  std::erase_if(trial.tensors, [](const TrialTensor& tensor) { return tensor.local; });
+  trial.stop_after = 2;
+  trial.run(3, 3);
+  trial.stop_after = Trial::kSteps;
+  const Masters resumed = trial.run(2, 2);
+  trial.checkpoints.clear();
+  CHECK((resumed == trial.run(1, 0)));
+}
+
 TEST_CASE("each rule gives the same bits when its work is queued on a stream") {
   Trial trial = trial_of(GENERATE("Lamb", "Muon"));
   const Masters direct = trial.run(2, 2);

@@ -18,8 +18,8 @@ std::vector<Tensor> layers_of(int count, std::int64_t elements,
 }  // namespace
 
 TEST_CASE("a plan beyond zerort.host_memory is refused, with a stage that does fit", "[cpu]") {
-  // 1 Mi parameters under Adam on two ranks take 36 MiB at stage 0, 22 at stage 1 and 18 at
-  // stage 2.
+  // 1 Mi parameters under Adam on two ranks take 32 MiB at stage 0, 20.1 at stage 1, 16.1 at stage
+  // 2, and 9.1 with compact state.
   const auto start = [](int stage, const char* limit) {
     return on_ranks(2, [&](World& world) {
       return error_of<MemoryError>([&] {
@@ -30,11 +30,12 @@ TEST_CASE("a plan beyond zerort.host_memory is refused, with a stage that does f
   };
   for (const std::string& error : start(0, "20MiB")) {
     CHECK_HAS(error,
-              "2 rank(s) do not fit in the 20.0 MiB of zerort.host_memory: this config needs 36.");
+              "2 rank(s) do not fit in the 20.0 MiB of zerort.host_memory: this config needs 32.");
     CHECK_HAS(error, "with zero_optimization's stage 2");
   }
   CHECK(start(2, "20MiB")[1] == "(no error)");
-  CHECK_HAS(start(2, "10 MB")[1], "so it needs more hosts");
+  CHECK_HAS(start(3, "10 MB")[1], "with zerort.state compact");
+  CHECK_HAS(start(2, "9 MB")[1], "so it needs more hosts");
 }
 
 TEST_CASE("a plan beyond the host is left to the caller's own allocator", "[cpu]") {

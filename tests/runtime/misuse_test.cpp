@@ -151,7 +151,7 @@ TEST_CASE("a failure while starting reaches every rank") {
                             })};
        })) {
     CHECK_HAS(errors[0], "rank 0: no file");
-    CHECK_HAS(errors[1], "rank 1: out of memory for 2.0 KiB of masters");
+    CHECK_HAS(errors[1], "rank 1: out of memory for 1.2 KiB of masters");
     CHECK_HAS(errors[1], "of weights");
   }
 }

@@ -15,8 +15,9 @@ struct HostWarp {
   static void each(const Body& body) {
     for (int lane = 0; lane < gpu::kLanes; ++lane) body(lane);
   }
-  static Each<double> swap(const Each<double>& values, int mask) {
-    Each<double> swapped;
+  template <class T>
+  static Each<T> swap(const Each<T>& values, int mask) {
+    Each<T> swapped;
     each([&](int lane) { swapped[lane] = values[lane ^ mask]; });
     return swapped;
   }

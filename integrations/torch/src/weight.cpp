@@ -123,7 +123,7 @@ void TorchWeight::check_untouched() {
                      " after its TorchTrainer was made; set requires_grad before making one");
   }
   if (std::exchange(tensor_version_, tensor_._version()) != tensor_._version()) {
-    throw InputError("'" + name_ + "' was modified in place, which its master does not follow; " +
+    throw InputError("'" + name_ + "' was modified in place, which may have spoiled its master; " +
                      "set it with Engine::write()");
   }
 }

@@ -1,0 +1,33 @@
+#include "memory/state/encoding.hpp"
+
+#include <vector>
+
+#include "device/cpu/parallel.hpp"
+#include "memory/state/codes.hpp"
+
+namespace zerort {
+
+void Encoded::decode(std::int64_t skip, const View& values) const {
+  const std::int64_t count = values.elements();
+  if (encoding.plain())
+    return convert(ConstView(advance(data, encoding.type, skip), encoding.type, {count}), values);
+  if (skip > 0 || values.type() != DType::f32) {
+    std::vector<float> whole(skip + count);
+    decode(0, whole);
+    return convert(std::span(whole).subspan(skip), values);
+  }
+  const StrictFloats strict;
+  const std::span<float> floats = values.as<float>();
+  cpu::decode(*this, floats.data(), count);
+  if (encoding.kind != Encoding::Kind::compact_master) return;
+  for (float& master : floats)
+    master = codes::from_bits(codes::compact::past_halfway(codes::bits_of(master)));
+}
+
+void Encoded::encode(const ConstView& values) const {
+  if (encoding.plain()) return convert(values, View(data, encoding.type, {values.elements()}));
+  const StrictFloats strict;
+  cpu::encode(*this, values.as<float>().data(), values.elements(), {});
+}
+
+}  // namespace zerort
