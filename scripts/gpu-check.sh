@@ -337,7 +337,7 @@ part_speed() {
   check build 400 build_targets zerort_cli bench_cuda bench_step || return
   local ranks=$((gpus > 1 ? gpus : 2)) step='' whole='' theirs
   if on_device "kernels and step" 60 "$build/bin/bench_cuda" "$device"; then
-    figures accumulate accumulate{," 2 slices"," 8 slices"}" with norm" AdamW
+    figures accumulate accumulate{," 2 slices"," 8 slices"}" with norm" {,"compact "}AdamW
     step=$(value_of step)
     whole=$(value_of "step with a pass for the norm")
   fi

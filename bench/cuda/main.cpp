@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "base/fail.hpp"
+#include "bench/common/adamw_tasks.hpp"
 #include "bench/common/gpt2_shapes.hpp"
 #include "bench/cuda/plain_nccl.hpp"
 #include "comm/cuda/gpu_communicator.hpp"
@@ -98,9 +99,11 @@ void measure_kernels(const Backend& backend, std::int64_t count) {
   compare("cast", 6, [&] {
     backend.kernels->convert({{floats(1), DType::f32, halves.data(), DType::bf16, count}}, {});
   });
-  const UpdateTask task{floats(0),     floats(1),   {floats(2), floats(3)},
-                        halves.data(), DType::bf16, count};
-  compare("AdamW", 30, [&] { backend.updates->update(rule_for({{}, 100}), 1e-3F, {task}, {}); });
+  for (const bench::AdamWTask& adamw : bench::adamw_tasks(
+           {floats(0), floats(1), {floats(2), floats(3)}, halves.data(), DType::bf16, count})) {
+    compare(adamw.name, adamw.bytes,
+            [&] { backend.updates->update(rule_for({{}, 100}), 1e-3F, {adamw.task}, {}); });
+  }
 }
 
 /// Engine::step(), once the gradients have been added. A boundary that is forced has had no notice,

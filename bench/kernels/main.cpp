@@ -5,6 +5,7 @@
 #include <cstring>
 #include <vector>
 
+#include "bench/common/adamw_tasks.hpp"
 #include "comm/cpu/cpu_kernels.hpp"
 #include "device/cpu/parallel.hpp"
 #include "optimizer/cpu/cpu_update_kernels.hpp"
@@ -62,6 +63,7 @@ void time_kernels(int threads) {
   CpuUpdateKernels updates(device, threads);
   const Array sum(device, DType::f32), master(device, DType::f32);
   const Array m(device, DType::f32), v(device, DType::f32), halves(device, DType::bf16);
+  const Array streamed(device, DType::f32);
   std::vector<double> squares(blocks_in(kElements));
 
   const auto report = [&](const char* name, double bytes_an_element, const auto& kernel) {
@@ -69,7 +71,7 @@ void time_kernels(int threads) {
     std::vector<double> limits;
     for (int repeat = 0; repeat < kRepeats; ++repeat) {
       rates.push_back(bytes_an_element * kElements / seconds_of(kernel));
-      limits.push_back(stream(m.floats(), v.floats(), threads));
+      limits.push_back(stream(streamed.floats(), sum.floats(), threads));
     }
     std::printf("%-22s %d thread(s)  %5.1f GB/s, %3.0f%% of streaming\n", name, threads,
                 median_of(rates) / 1e9, 100 * median_of(rates) / median_of(limits));
@@ -80,11 +82,14 @@ void time_kernels(int threads) {
   };
   report("accumulate", 2 + 4 + 4, [&] { accumulate(nullptr); });
   report("accumulate with norm", 2 + 4 + 4, [&] { accumulate(squares.data()); });
-  report("AdamW", 16 + 14, [&] {
-    const UpdateTask task{sum.floats(),         master.floats(), {m.floats(), v.floats()},
-                          halves.buffer.data(), DType::bf16,     kElements};
-    updates.update(AdamRule({{}, 1}), 1, {task}, {});
-  });
+  for (const bench::AdamWTask& adamw : bench::adamw_tasks({sum.floats(),
+                                                           master.floats(),
+                                                           {m.floats(), v.floats()},
+                                                           halves.buffer.data(),
+                                                           DType::bf16,
+                                                           kElements}))
+    report(adamw.name, adamw.bytes,
+           [&] { updates.update(AdamRule({{}, 1}), 1, {adamw.task}, {}); });
 }
 
 /// From the loan to the release, the reduction included.

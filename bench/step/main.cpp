@@ -18,16 +18,24 @@ struct Options {
   std::int64_t width = 768;
 };
 
-/// What a rank must read and write in a step under AdamW, for each parameter of the model.
-double bytes_to_move(int stage, double ranks, double rounds, double weight_bytes) {
+bool is_compact(const zerort::Config& config) { return config.get("zerort.state") == "compact"; }
+
+/// What a rank of one CPU host must read and write in a step under AdamW, for each parameter.
+double bytes_to_move(const zerort::Config& config, double ranks, double rounds) {
+  const int stage = config.stage();
+  const zerort::DType type = config.dtype();
   const double state_share = stage >= 1 ? 1 / ranks : 1;
-  const double gradients = rounds * 2 * weight_bytes;  // Written once, and read once.
+  // Written once, and read once.
+  const double gradients = rounds * 2 * static_cast<double>(size_of(type));
   const double sums = (2 * rounds - 1) * 4 * (stage >= 2 ? 1 / ranks : 1);
   const double late_reduction = stage < 2 && ranks > 1 ? 4 + 4 * state_share : 0;
-  const double update = (16 + 12) * state_share;
-  // Ranks on a host share one copy of the weights, which stage 3 makes twice a round.
-  const double weights =
-      stage == 3 ? 2 * rounds * (4 + weight_bytes) / ranks : weight_bytes * state_share;
+  const double moments = is_compact(config) ? 2.0625 : 8;
+  const double master = type != zerort::DType::bf16 ? 4 : is_compact(config) ? 3 : 4.125;
+  const double update = (4 + 2 * (master + moments)) * state_share;
+  // Only FP16 weights are apart from their masters. Stage 3 casts them twice a round.
+  const double weights = type != zerort::DType::f16 ? 0
+                         : stage == 3               ? 2 * rounds * 6 / ranks
+                                                    : 2 * state_share;
   return gradients + sums + late_reduction + update + weights;
 }
 
@@ -62,7 +70,7 @@ void run(const Options& options, zerort::World& world, const zerort::Config& con
   const auto resident = static_cast<double>(example::proportional_set_size());
   const std::optional<double> error =
       error_against_reference(engine, config, network.tensors, network.parameters, table, results);
-  if (error && !(*error < 5e-5)) {
+  if (error && !(*error < (is_compact(config) ? 0.1 : 5e-5))) {
     throw std::runtime_error("the weights are off by " + std::to_string(*error) +
                              " of the distance moved");
   }
@@ -75,13 +83,12 @@ void run(const Options& options, zerort::World& world, const zerort::Config& con
   const double bandwidth = sort_for_median(bandwidths);
   const double ranks = engine.data_group().size();
   const double rounds = static_cast<double>(engine.micro_batches_per_step()) / ranks;
-  const double bytes =
-      network.elements *
-      bytes_to_move(config.stage(), ranks, rounds, static_cast<double>(size_of(config.dtype())));
+  const double bytes = network.elements * bytes_to_move(config, ranks, rounds);
   std::printf("model      %zu tensors in %zu units, %.1f M parameters\n", network.tensors.size(),
               network.units.size(), network.elements / 1e6);
-  std::printf("job        stage %d, %d rank(s) of %d thread(s), accumulation %g\n", config.stage(),
-              world.size(), world.threads(), rounds);
+  std::printf("job        stage %d, %s state, %d rank(s) of %d thread(s), accumulation %g\n",
+              config.stage(), is_compact(config) ? "compact" : "full", world.size(),
+              world.threads(), rounds);
   std::printf("step       %.4f s (median of %zu; best %.4f s)\n", median, times.size(),
               times.front());
   std::printf("floor      %.4f s (%.2f GB a rank at %.1f GB/s)\n", bytes / bandwidth, bytes / 1e9,
