@@ -53,7 +53,7 @@ struct TensorSpec {
   Slicing slicing;
   bool per_rank = false;  ///< A buffer or a rank-local parameter: each part is a whole copy.
   int moments = 0;
-  std::array<Encoding::Kind, kWeightsField> encodings{};  ///< By field.
+  std::array<Encoding::Kind, 3> encodings{};  ///< By field.
 
   /// Field 0 is the weights, and the optimizer's moments follow.
   int fields() const { return 1 + moments; }

@@ -238,6 +238,8 @@ Manifest parse_manifest(std::string_view text, const std::string& origin) {
                                  .micro_batches = root["micro_batches"].count()},
                     .optimizer = root["optimizer"].text(),
                     .tensors = std::move(tensors)};
+  if (root["version"].count() < manifest.version())
+    root["version"].refuse("is too low for compact tensors");
   if (manifest.progress.skipped_steps > manifest.progress.steps) {
     root["skipped_steps"].refuse("is more than steps");
   }

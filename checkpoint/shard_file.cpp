@@ -124,6 +124,19 @@ void ShardReader::read_chunks(const Entry& entry, std::int64_t offset, std::span
   }
 }
 
+const std::vector<std::byte>& ShardReader::cached_chunk(const Entry& entry, std::int64_t begin) {
+  const std::int64_t number = entry.first_chunk + begin / kChunkBytes;
+  CachedChunk& latest = cache_[0];
+  if (latest.number != number) std::swap(latest, cache_[1]);
+  if (latest.number != number) {
+    latest.number.reset();
+    latest.bytes.resize(static_cast<std::size_t>(std::min(kChunkBytes, entry.bytes - begin)));
+    read_chunks(entry, begin, latest.bytes);
+    latest.number = number;
+  }
+  return latest.bytes;
+}
+
 void ShardReader::read(const Entry& entry, std::int64_t offset, std::span<std::byte> bytes) {
   while (!bytes.empty()) {
     const std::int64_t skipped = offset % kChunkBytes;
@@ -132,16 +145,9 @@ void ShardReader::read(const Entry& entry, std::int64_t offset, std::span<std::b
     if (skipped == 0 && count > 0) {
       read_chunks(entry, offset, bytes.first(static_cast<std::size_t>(count)));
     } else {
-      const std::int64_t chunk = entry.first_chunk + offset / kChunkBytes;
-      if (cached_chunk_ != chunk) {
-        const std::int64_t begin = offset - skipped;
-        cached_chunk_.reset();
-        cache_.resize(static_cast<std::size_t>(std::min(kChunkBytes, entry.bytes - begin)));
-        read_chunks(entry, begin, cache_);
-        cached_chunk_ = chunk;
-      }
-      count = std::min<std::int64_t>(std::ssize(bytes), std::ssize(cache_) - skipped);
-      std::memcpy(bytes.data(), cache_.data() + skipped, static_cast<std::size_t>(count));
+      const std::vector<std::byte>& chunk = cached_chunk(entry, offset - skipped);
+      count = std::min<std::int64_t>(std::ssize(bytes), std::ssize(chunk) - skipped);
+      std::memcpy(bytes.data(), chunk.data() + skipped, static_cast<std::size_t>(count));
     }
     bytes = bytes.subspan(static_cast<std::size_t>(count));
     offset += count;
@@ -164,8 +170,7 @@ void ShardReader::verify() {
 
 void ShardReader::close() {
   file_.reset();
-  cache_ = std::vector<std::byte>();
-  cached_chunk_.reset();
+  cache_ = {};
 }
 
 }  // namespace zerort::checkpoint

@@ -2,6 +2,7 @@
 // reader can thus check any range without reading the rest.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -62,15 +63,21 @@ class ShardReader {
   void close();
 
  private:
+  struct CachedChunk {
+    std::optional<std::int64_t> number;
+    std::vector<std::byte> bytes;
+  };
+
+  const std::vector<std::byte>& cached_chunk(const Entry& entry, std::int64_t begin);
   void read_chunks(const Entry& entry, std::int64_t offset, std::span<std::byte> bytes);
 
   std::filesystem::path path_;
   std::optional<File> file_;
   std::map<std::string, Entry, std::less<>> entries_;
   std::vector<std::uint64_t> checksums_;
-  // The last chunk that was wanted only in part, since the next read usually wants the rest.
-  std::vector<std::byte> cache_;
-  std::optional<std::int64_t> cached_chunk_;
+  // The last chunks that were wanted only in part, since the next reads usually want the rest. A
+  // compact field is read by turns with its base. The latest is first.
+  std::array<CachedChunk, 2> cache_;
 };
 
 }  // namespace zerort::checkpoint

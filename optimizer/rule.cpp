@@ -25,7 +25,7 @@ OptimizerType optimizer_for(const ParameterSpec& parameter, OptimizerType chosen
   return chosen == OptimizerType::muon && !muon_takes(parameter) ? OptimizerType::adamw : chosen;
 }
 
-StateOptions state_options(const Settings& settings, bool common_memory) {
+StateOptions state_options(const Settings& settings, bool on_one_cpu_host) {
   const auto moments_of = [&settings](OptimizerType type) {
     UpdateStep step{settings.optimizer, 1};
     step.settings.type = type;
@@ -40,7 +40,7 @@ StateOptions state_options(const Settings& settings, bool common_memory) {
           .moments_of =
               [=](const ParameterSpec& spec) { return moments_of(optimizer_for(spec, chosen)); },
           .compact = settings.state == StateKind::compact,
-          .common_memory = common_memory};
+          .on_one_cpu_host = on_one_cpu_host};
 }
 
 }  // namespace zerort

@@ -23,6 +23,6 @@ inline bool finds_direction(const Rule& rule) {
 /// Muon leaves some parameters to AdamW.
 OptimizerType optimizer_for(const ParameterSpec& parameter, OptimizerType chosen);
 /// They refer to `settings`.
-StateOptions state_options(const Settings& settings, bool common_memory);
+StateOptions state_options(const Settings& settings, bool on_one_cpu_host);
 
 }  // namespace zerort

@@ -64,7 +64,8 @@ void TensorNorms::add_own_squares(std::span<const Tensor> tensors, Stream stream
             if (!plan.owns(plan.pieces()[tile.piece])) continue;
             const void* values = tile[tensor.kind].data;
             if (!tile[tensor.kind].encoding.plain()) {
-              values = decodings.emplace_back(task_for(tile)).sum = room;
+              decodings.emplace_back(task_for(tile)).sum = room;
+              values = room;
               room += round_up(tile.count, kBlock);
             }
             tasks.push_back({values, DType::f32, tile.count, {.squares = squares}});

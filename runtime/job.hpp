@@ -26,7 +26,7 @@ struct Job {
   BatchSizes batch;
   Groups groups;
   Plan plan;
-  /// Whether the data-parallel group is.
+  /// Whether the whole data-parallel group trains on one host's CPU.
   bool on_one_cpu_host = settings.device == DeviceKind::cpu;
   /// Whether reduction and gathering run beside the caller's work.
   bool overlap = false;

@@ -117,7 +117,7 @@ constexpr Row kOptimizerRows[] = {
     no_effect("optimizer.params.differentiable", kKernelChoice),
     no_effect("optimizer.params.set_grad_none", kKernelChoice),
     no_effect("optimizer.legacy_fusion", kKernelChoice),
-    no_effect("optimizer.params.fp32_optimizer_states", kTruthy, "true", "optimizer state is always FP32"),
+    no_effect("optimizer.params.fp32_optimizer_states", kTruthy, "true", "only zerort.state sets the precision of the optimizer's state"),
     no_effect("optimizer.params.freeze_step", kOneBit),
     no_effect("optimizer.params.cuda_aware", kOneBit),
     no_effect("optimizer.params.comm_backend_name", kOneBit),

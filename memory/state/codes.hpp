@@ -40,6 +40,10 @@ struct Halves {
   Word rest;
 };
 
+/// No encoding gives a zero weight a negative rest, which would make a NaN. But a program may have
+/// zeroed a weight behind our back, as pruning does.
+ZERORT_ARITHMETIC bool is_zero(Word weight) { return (weight & 0x7FFF) == 0; }
+
 /// A master with all its bits. Two kinds need a flag too. A tie may have been rounded either way to
 /// an even weight. A NaN keeps its payload in its weight, and its sign in the flag.
 namespace split {
@@ -64,6 +68,7 @@ ZERORT_ARITHMETIC Halves encode(Word master, bool& flag) {
 }
 
 ZERORT_ARITHMETIC Word decode(Halves halves, bool flag) {
+  if (is_zero(halves.weight) && signed_of(halves.rest) < 0 && !flag) return halves.weight << 16;
   if (!is_nan(halves.weight << 16)) return decode_ordinary(halves) + (flag ? 0x10000 : 0);
   const Word upper = halves.weight == kLowPayload ? kInfinity : halves.weight << 16;
   return (flag ? ~kMagnitude : 0) | upper | (halves.rest & 0xFFFF);
@@ -74,7 +79,9 @@ ZERORT_ARITHMETIC Word decode(Halves halves, bool flag) {
 /// A master with the top 24 of its bits. One that lies halfway between two weights has the larger.
 namespace compact {
 
-ZERORT_ARITHMETIC Word decode(Halves halves) { return (halves.weight << 16) + (halves.rest << 8); }
+ZERORT_ARITHMETIC Word decode(Halves halves) {
+  return (halves.weight << 16) + (is_zero(halves.weight) ? 0 : halves.rest << 8);
+}
 
 /// For users, who expect a master's rounding to even to be its weight.
 ZERORT_ARITHMETIC Word past_halfway(Word master) {
@@ -92,14 +99,15 @@ ZERORT_ARITHMETIC Halves encode(Word master, Word noise) {
 ZERORT_ARITHMETIC Halves encode_nearest(Word master) {
   const Word exact = with_one_nan(master);
   const Word weight = (exact + 0x7FFF + (exact >> 16 & 1)) >> 16;
-  return {weight, lesser<Word>((exact - (weight << 16) + 0x8080) >> 8, 0xFF) - 0x80};
+  const std::int32_t rest = (signed_of(exact - (weight << 16)) + 0x80) >> 8;
+  return {weight, static_cast<Word>(lesser(rest, 127))};
 }
 
 }  // namespace compact
 
 /// A sum of squares, as a small float whose block has as many bits of mantissa as its range leaves.
-/// Codes count down from a power of two, which is 255. Only zero has the code 0, so no step is
-/// divided by a square that was rounded away.
+/// Codes count down from a power of two, which is 255. Only zero and denormals can become zero, so
+/// no step is divided by a square that was rounded away.
 namespace squares {
 
 inline constexpr int kFinestShift = 16;
@@ -143,20 +151,23 @@ ZERORT_ARITHMETIC float root_of(Word magnitude) { return from_bits((magnitude >>
 /// element's own update, however large the gradients beside it are.
 namespace linear {
 
-/// What is not finite counts as zero, and leaves its block alone.
+inline constexpr int kFractionBits = 12;
+/// The mantissa of 127, and as much more as cutting to kFractionBits takes away. That spares a
+/// clamp.
+inline constexpr Word kMostSteps = 0x7E000F;
+/// Of a step. Times any root, that is still a normal float.
+inline constexpr Word kLeastExponent = 127 - 62;
+
+/// What is not finite, or all but, counts as zero and leaves its block alone.
 ZERORT_ARITHMETIC Word ratio_of(float moment, float root) {
   const Word ratio = bits_of(moment / root);
-  return signed_of(ratio & kMagnitude) < 0x7F000000 ? ratio : 0;
+  return signed_of(ratio & kMagnitude) <= signed_of(253 << 23 | kMostSteps) ? ratio : 0;
 }
 
-inline constexpr int kFractionBits = 12;
-
-/// The least step for which `most`, cut to kFractionBits, is at most 127 steps. No value is
-/// denormal.
+/// The least step of which `most` is at most 127, which is just under 2 × 2^6.
 ZERORT_ARITHMETIC BlockScale scale_for(Word most) {
-  constexpr Word kJustOver127 = 0x7E000F;
-  const Word exponent = greater<Word>((most + (0x7FFFFF - kJustOver127)) >> 23, 71) - 6;
-  return {static_cast<std::uint8_t>(exponent), 0};
+  const Word top = (most + (0x7FFFFF - kMostSteps)) >> 23;
+  return {static_cast<std::uint8_t>(greater(top, kLeastExponent + 6) - 6), 0};
 }
 
 ZERORT_ARITHMETIC Word encode(Word ratio, BlockScale scale, Word noise) {

@@ -76,8 +76,11 @@ struct Rounding {
     return first + static_cast<std::uint32_t>(element) * stride;
   }
   ZERORT_ARITHMETIC Rounding from(std::int64_t element) const { return {noise(element), stride}; }
-  /// For a value that depends on how another of its element was rounded. It goes round by root two.
-  ZERORT_ARITHMETIC Rounding other() const { return {first * 0x7713F11F, stride * 0x7713F11F}; }
+  /// A second sequence, for a value that depends on how another of its element was rounded. The
+  /// factor turns the golden ratio into the root of two, whose errors cancel as well.
+  ZERORT_ARITHMETIC Rounding independent() const {
+    return {first * 0x7713F11F, stride * 0x7713F11F};
+  }
 };
 
 /// Blocks where a kernel can reach them. Null where there are none.

@@ -37,15 +37,16 @@ void for_each_with_noise(Rounding rounding, const Body& body) {
 
 // Ties and NaNs are rare, so a block is first taken to have none.
 void decode_split(const SplitBlock& block, const std::uint16_t* weights, float* values) {
-  std::uint16_t largest = 0;
+  Word largest = 0;
 #pragma omp simd reduction(max : largest)
   for (int i = 0; i < kBlock; ++i) {
-    largest = codes::greater<std::uint16_t>(largest, weights[i] & 0x7FFF);
-    values[i] = codes::from_bits(
-        codes::split::decode_ordinary({weights[i], static_cast<Word>(block.low_halves[i])}));
+    const Word master =
+        codes::split::decode_ordinary({weights[i], static_cast<Word>(block.low_halves[i])});
+    largest = codes::greater(largest, master & codes::kMagnitude);
+    values[i] = codes::from_bits(master);
   }
   constexpr std::uint8_t kNoFlags[sizeof block.flags] = {};
-  if (largest <= codes::kInfinity >> 16 && std::ranges::equal(block.flags, kNoFlags)) return;
+  if (largest <= codes::kInfinity && std::ranges::equal(block.flags, kNoFlags)) return;
   for (int i = 0; i < kBlock; ++i) {
     const bool flag = (block.flags[i / 8] >> i % 8 & 1) != 0;
     values[i] = codes::from_bits(
@@ -145,7 +146,7 @@ void encode_linear(MomentBlock& block, const MomentBlock& squares, const float* 
     most = codes::greater(most, ratios[i] & codes::kMagnitude);
   }
   const BlockScale scale = block.scale = codes::linear::scale_for(most);
-  for_each_with_noise(rounding.other(), [&](int i, Word noise) {
+  for_each_with_noise(rounding.independent(), [&](int i, Word noise) {
     block.codes[i] = codes::linear::encode(ratios[i], scale, noise);
   });
 }

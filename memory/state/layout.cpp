@@ -44,8 +44,10 @@ StateLayouts::StateLayouts(const ModelSpec& model, const Plan& plan, const State
   const auto has_state = [&](const Piece& piece, const ParameterSpec& spec) {
     return spec.trainable() && plan.holds_state(piece);
   };
-  gathers_in_place =
-      options.common_memory && std::ranges::none_of(model.parameters, has_whole_master);
+  gathers_in_place = options.on_one_cpu_host &&
+                     std::ranges::none_of(model.parameters, [&](const ParameterSpec& spec) {
+                       return !spec.local() && has_whole_master(spec);
+                     });
   const auto is_whole = [&](const Piece& piece, const ParameterSpec& spec) {
     return !spec.local() && (plan.resident(piece.parameter) || gathers_in_place);
   };

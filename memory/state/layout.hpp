@@ -24,8 +24,8 @@ struct StateOptions {
   int moments = 0;
   std::function<Moments(const ParameterSpec&)> moments_of;
   bool compact = false;
-  /// Whether the ranks that shard the weights can hold memory in common, as on one CPU host.
-  bool common_memory = false;
+  /// If so, the ranks that shard the weights can read each other's.
+  bool on_one_cpu_host = false;
 };
 
 /// Some of a plan's pieces, end to end. A parameter whose pieces are all there is contiguous.

@@ -67,7 +67,9 @@ ZERORT_KERNEL void store_masters(const Octet<float>& masters, void* data, Encodi
     const Word master = i < at.place.count ? codes::bits_of(masters.at[i]) : 0;
     bool flag = false;
     const codes::Halves halves = split ? codes::split::encode(master, flag)
-                                       : codes::compact::encode(master, at.noise(rounding, i));
+                                 : rounding.nearest()
+                                     ? codes::compact::encode_nearest(master)
+                                     : codes::compact::encode(master, at.noise(rounding, i));
     upper.at[i] = halves.weight;
     rests.at[i] = halves.rest;
     flags |= (flag ? 1U : 0U) << i;
@@ -150,7 +152,7 @@ ZERORT_KERNEL void store_moments(Octets& moments, void* data, Encoding encoding,
         mine.at[i] = codes::squares::encode(mine.at[i], scale, at.noise(rounding, i));
         moments[lane].at[i] = codes::from_bits(codes::squares::decode(mine.at[i], scale));
       } else {
-        mine.at[i] = codes::linear::encode(mine.at[i], scale, at.noise(rounding.other(), i));
+        mine.at[i] = codes::linear::encode(mine.at[i], scale, at.noise(rounding.independent(), i));
       }
     }
     auto& stored = at.in<MomentBlock>(data);

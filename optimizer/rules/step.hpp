@@ -32,7 +32,7 @@ inline constexpr bool kFindsDirection =
 
 /// A rule whose last moment is a sum of squares says so, and compact state then stores it as one.
 template <class OneRule>
-inline constexpr bool kKeepsSquares = requires { OneRule::kLastMomentIsSquares; };
+inline constexpr bool kKeepsSquares = requires { requires OneRule::kLastMomentIsSquares; };
 
 /// -1, 0 or 1.
 ZERORT_ARITHMETIC float sign_of(float value) {

@@ -7,23 +7,30 @@
 #include "base/fail.hpp"
 #include "comm/consensus.hpp"
 #include "device/cpu/host_memory.hpp"
-#include "optimizer/rule.hpp"
 #include "runtime/planning/estimate.hpp"
 
 namespace zerort {
 namespace {
 
-/// Takes the next step that saves memory, the cheapest in time first. False if none is left.
-bool economize(Settings& settings) {
+Settings compacted(Settings settings) {
+  settings.state = StateKind::compact;
+  return settings;
+}
+
+/// Ways to save memory, the cheapest in time first. Offload comes without compact state, which
+/// would change the result and save the GPU nothing more.
+std::vector<Settings> economies(Settings settings) {
+  std::vector<Settings> ways;
   ZeroSettings& zero = settings.zero;
-  if (zero.stage < 3) {
+  while (zero.stage < 3) {
     ++zero.stage;
-    return true;
+    ways.push_back(settings);
   }
-  const bool shrinks = settings.dtype == DType::bf16 || state_options(settings, false).moments > 0;
-  if (shrinks && std::exchange(settings.state, StateKind::compact) == StateKind::full) return true;
-  return settings.device != DeviceKind::cpu &&
-         (!std::exchange(zero.offload_optimizer, true) || !std::exchange(zero.offload_param, true));
+  ways.push_back(compacted(settings));
+  if (settings.device == DeviceKind::cpu) return ways;
+  if (!std::exchange(zero.offload_optimizer, true)) ways.push_back(settings);
+  if (!std::exchange(zero.offload_param, true)) ways.push_back(settings);
+  return ways;
 }
 
 std::string changes_between(const Settings& from, const Settings& to) {
@@ -48,10 +55,15 @@ std::string advise(const Settings& given, const ModelSpec& model, Cluster cluste
                    std::int64_t Estimate::* need, std::int64_t now, std::int64_t room) {
   const bool on_gpu = need == &Estimate::peak_bytes;
   std::int64_t least = now;
-  for (Settings settings = given; economize(settings);) {
-    const Estimate planned = estimate(settings, model, cluster);
+  for (Settings& settings : economies(given)) {
+    Estimate planned = estimate(settings, model, cluster);
     // What leaves the GPU must fit the host.
-    if (on_gpu && planned.host_bytes > host_room(given).bytes) {
+    const auto fills_host = [&] { return on_gpu && planned.host_bytes > host_room(given).bytes; };
+    if (fills_host()) {
+      settings = compacted(settings);
+      planned = estimate(settings, model, cluster);
+    }
+    if (fills_host()) {
       return fmt::format(
           "this config needs {}, and offloading would need {} of the host's memory, so it "
           "needs more GPUs",

@@ -199,11 +199,11 @@ void WeightGatherer::fetch(Bundle& bundle) {
   gather(bundle);
 }
 
-void WeightGatherer::gather(Bundle& bundle) {
+std::vector<GatherPiece> WeightGatherer::pieces_to_copy(const Bundle& bundle) const {
+  // With none, a gather only waits until every owner has finished its update.
+  if (parts_.state.gathers_in_place()) return {};
   std::vector<GatherPiece> pieces;
   for (const std::size_t parameter : bundle.parameters) {
-    // Then the gather only waits until every owner has finished its update.
-    if (parts_.state.gathers_in_place()) break;
     const DType type = parts_.job.model.parameters[parameter].type();
     for (const std::size_t index : parts_.job.plan.pieces_of(parameter)) {
       const Piece& piece = parts_.job.plan.pieces()[index];
@@ -213,10 +213,14 @@ void WeightGatherer::gather(Bundle& bundle) {
           {piece.owner, type, piece.count, destination, shard.data, shard.encoding.type});
     }
   }
+  return pieces;
+}
+
+void WeightGatherer::gather(Bundle& bundle) {
   // Ranks that closed their scopes in different orders would overwrite each other's weights.
   Tag tag = fmt::format("{} to offset {}", bundle.tag, pool_.position_of(bundle.data));
   parts_.connections.communicator(*parts_.job.groups.weights)
-      .all_gather(std::move(tag), std::move(pieces), parts_.streams.gather);
+      .all_gather(std::move(tag), pieces_to_copy(bundle), parts_.streams.gather);
   bundle.ready = parts_.streams.device.record(parts_.streams.gather);
 }
 

@@ -73,6 +73,7 @@ class WeightGatherer {
   void keep_prefetched(std::vector<std::size_t> bundles);
   Buffer grow_pool(std::int64_t bytes);
   void fetch(Bundle& bundle);
+  std::vector<GatherPiece> pieces_to_copy(const Bundle& bundle) const;
   void gather(Bundle& bundle);
   void free_if_idle(Bundle& bundle);
   void warn_if_over_limit(std::size_t unit);

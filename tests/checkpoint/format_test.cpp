@@ -167,8 +167,7 @@ TEST_CASE("a sealed manifest that makes no sense is refused") {
       {R"("moments": 0)", R"("moments": 0, "encodings": ["squares"])", "not an encoding that"},
       {R"("moments": 0)", R"("moments": 1, "encodings": ["plain", "relative_moment"])",
        "not an encoding that"},
-      {R"("moments": 0)", R"("moments": 0, "encodings": ["compact_master"])",
-       "not what the checkpoint calls for"},
+      {R"("moments": 0)", R"("moments": 0, "encodings": ["compact_master"])", "version is too low"},
       {R"("index": 0)", R"("index": 1)", "wrong index"},
       {"F32", "I32", "role does not allow"},
   }));

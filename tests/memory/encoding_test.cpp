@@ -127,6 +127,14 @@ TEST_CASE("split masters keep all 2^32 values", "[.exhaustive]") {
   CHECK(mistakes == 0);
 }
 
+TEST_CASE("a weight that a program has zeroed leaves a master of next to nothing") {
+  Blocks blocks(GENERATE(Kind::split_master, Kind::compact_master), 300);
+  Values masters = blocks.round_trip(normal(6, 300));
+  std::ranges::fill(blocks.base, std::byte{0});
+  blocks.encoded().decode(0, masters);
+  CHECK(std::ranges::all_of(masters, [](float master) { return std::abs(master) < 1e-38F; }));
+}
+
 TEST_CASE("compact values have the same bits on every instruction set, and encode to themselves") {
   const Kind kind = GENERATE(from_range(kCompactKinds));
   const Rounding rounding = GENERATE(Rounding{}, Rounding::stochastic(7, 3));
