@@ -220,7 +220,7 @@ TEST_CASE("running out of GPU memory lists what holds it and a setting that does
   CHECK_HAS(error, "with zero_optimization's stage 3 and zerort.state compact.");
   CHECK_HAS(error, "2.1 MiB of masters");
   CHECK_HAS(start_and_step(8, R"({"stage": 2})"), "stage 3 and offload_optimizer.device cpu.");
-  CHECK_HAS(start_and_step(8, R"({"stage": 2})", "8MiB"),
+  CHECK_HAS(start_and_step(8, R"({"stage": 2})", "20MiB"),
             "offload_optimizer.device cpu and zerort.state compact.");
   CHECK(start_and_step(12, R"({"stage": 3, "offload_optimizer": {"device": "cpu"}})") ==
         "(no error)");
