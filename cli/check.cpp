@@ -22,7 +22,7 @@ struct CheckedKey {
 std::string source_of(const cfg::Resolved& resolved) {
   if (!resolved.value && resolved.key->required) return "left to the program";
   if (resolved.was_auto) return "was \"auto\"";
-  if (!resolved.entry) return "default";
+  if (!resolved.entry) return resolved.is("compact") ? "derived" : "default";
   return resolved.entry->place.empty() ? "--set" : "";
 }
 

@@ -61,7 +61,8 @@ struct Comparison {
     }
   }
 
-  void print_table(DeviceKind device) const {
+  void print_table(const Settings& settings) const {
+    const DeviceKind device = settings.device;
     print_row("", [&](const Estimate& stage) {
       const auto number = &stage - stages.data();
       return fmt::format("{}stage {}", number == chosen ? "*" : "", number);
@@ -88,6 +89,8 @@ struct Comparison {
     print_bytes("to other hosts",
                 [](const Estimate& stage) { return stage.traffic.between_hosts; });
     fmt::print("\n* is the config's stage. Activations are the model's own, and are left out.\n");
+    if (memory && stages[chosen].peak_bytes > *memory && settings.state == StateKind::full)
+      fmt::print("Compact state needs less: add --set zerort.state=compact to see.\n");
     if (device == DeviceKind::cpu) {
       fmt::print(
           "These are CPU figures: from stage 1 up a host holds one copy of the weights, and\n"
@@ -153,7 +156,7 @@ void print_plan(const PlanArguments& arguments) {
   for (const std::string& warning : settings.warnings) fmt::print(stderr, "warning: {}\n", warning);
   if (arguments.json) return comparison.print_json(settings);
   print_job(settings, cluster, shape);
-  comparison.print_table(settings.device);
+  comparison.print_table(settings);
 }
 
 }  // namespace zerort::cli

@@ -82,10 +82,12 @@ addEventListener('DOMContentLoaded', () => {
       .filter(label => peakOf(everyRank, label === GATHERED ? 'gather buffers' : label) > 0)
       .concat(IDLE);
 
+  const copied = held => held['gather buffers'] ? held[GATHERED] ?? 0 : 0;
+
   function stackOf(held) {
     const idle = Object.entries(POOLS).reduce(
         (sum, [pool, used]) => sum + Math.max(0, (held[pool] ?? 0) - (held[used] ?? 0)), 0);
-    const shown = {...held, [IDLE]: idle, [GATHERED]: held['gather buffers'] && held[GATHERED]};
+    const shown = {...held, [IDLE]: idle, [GATHERED]: copied(held)};
     let top = 0;
     return layers.map(label => top += shown[label] ?? 0);
   }
@@ -140,7 +142,7 @@ addEventListener('DOMContentLoaded', () => {
            (call && call[0] >= since ? `, after ${call[1]}` : '');
   }
 
-  const moving = ({held}) => (held[LIVE] ?? 0) + (held[GATHERED] ?? 0);
+  const moving = ({held}) => (held[LIVE] ?? 0) + copied(held);
 
   function card(run) {
     const {rank, timeline, axis, columns} = run.drawn;
@@ -151,7 +153,7 @@ addEventListener('DOMContentLoaded', () => {
     parts.push(svg('text', {x: LEFT, y: y(0) + 19}, 'Buffers in use, magnified'),
                ...rules(mostMoving, zoom, several ? 2.5 : 4),
                area(columns, zoom, moving, COLORS[LIVE]),
-               area(columns, zoom, ({held}) => held[GATHERED] ?? 0, COLORS[GATHERED]));
+               area(columns, zoom, ({held}) => copied(held), COLORS[GATHERED]));
     const fullest = columns.reduce((a, b) => moving(b) > moving(a) ? b : a);
     let step = 0, began = axis.start;
     for (const [time, phase, length] of timeline.phases) {

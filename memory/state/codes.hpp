@@ -80,7 +80,8 @@ ZERORT_ARITHMETIC Word decode(Halves halves, bool flag) {
 namespace compact {
 
 ZERORT_ARITHMETIC Word decode(Halves halves) {
-  return (halves.weight << 16) + (is_zero(halves.weight) ? 0 : halves.rest << 8);
+  const auto kept = static_cast<std::int16_t>(is_zero(halves.weight) ? 0 : 0xFFFF);
+  return (halves.weight << 16) + static_cast<std::int16_t>(halves.rest << 8 & kept);
 }
 
 /// For users, who expect a master's rounding to even to be its weight.
@@ -88,16 +89,16 @@ ZERORT_ARITHMETIC Word past_halfway(Word master) {
   return master + ((master & 0xFFFF) == 0x8000 ? 1 : 0);
 }
 
-ZERORT_ARITHMETIC Word with_one_nan(Word master) { return is_nan(master) ? 0x7FC00000 : master; }
-
 ZERORT_ARITHMETIC Halves encode(Word master, Word noise) {
-  const Word rounded = with_one_nan(master) + (noise >> 24);
+  // Rounding could carry a large NaN to zero. Arithmetic makes none that is less than these two.
+  const Word capped = lesser<Word>(lesser(signed_of(master), 0x7FC00000), 0xFFC00000);
+  const Word rounded = capped + (noise >> 24);
   return {(rounded + 0x8000) >> 16, rounded >> 8};
 }
 
 /// With the weight that the master has at full precision.
 ZERORT_ARITHMETIC Halves encode_nearest(Word master) {
-  const Word exact = with_one_nan(master);
+  const Word exact = is_nan(master) ? 0x7FC00000 : master;
   const Word weight = (exact + 0x7FFF + (exact >> 16 & 1)) >> 16;
   const std::int32_t rest = (signed_of(exact - (weight << 16)) + 0x80) >> 8;
   return {weight, static_cast<Word>(lesser(rest, 127))};
@@ -106,16 +107,18 @@ ZERORT_ARITHMETIC Halves encode_nearest(Word master) {
 }  // namespace compact
 
 /// A sum of squares, as a small float whose block has as many bits of mantissa as its range leaves.
-/// Codes count down from a power of two, which is 255. Only zero and denormals can become zero, so
-/// no step is divided by a square that was rounded away.
+/// Codes count down from a power of two, which is 255. Nothing is rounded to zero, so no step is
+/// divided by a square that was rounded away.
 namespace squares {
 
 inline constexpr int kFinestShift = 16;
 /// Four codes for each power of two. What lies over 63 of them below the top is raised to there.
 inline constexpr int kCoarsestShift = 21;
 
+/// A denormal becomes at least one step. Zero wraps round, and stays.
 ZERORT_ARITHMETIC Word magnitude_of(float square) {
-  return lesser(bits_of(square) & kMagnitude, kInfinity);
+  const Word magnitude = lesser(bits_of(square) & kMagnitude, kInfinity);
+  return greater(magnitude - 1, (1U << kCoarsestShift) - 1) + 1;
 }
 
 /// `least` is the smallest magnitude but zero, if there is one.
@@ -146,9 +149,9 @@ ZERORT_ARITHMETIC float root_of(Word magnitude) { return from_bits((magnitude >>
 
 }  // namespace squares
 
-/// A signed moment, in up to 127 steps of a power of two. Its unit is the root of the second
-/// moment, or of zero if there is none. Adam's rounding errors are then a small part of every
-/// element's own update, however large the gradients beside it are.
+/// A first moment, in up to 127 steps of a power of two. Its unit is the root of the second moment.
+/// Adam's rounding errors are then a small part of every element's own update, however large the
+/// gradients beside it are.
 namespace linear {
 
 inline constexpr int kFractionBits = 12;
@@ -182,4 +185,59 @@ ZERORT_ARITHMETIC float decode(std::uint8_t code, BlockScale scale, float root) 
 }
 
 }  // namespace linear
+
+/// A moment that has no second one to measure it by, as a sign and a float of seven bits. The
+/// further its block's largest value is above the usual one, the fewer of those bits are mantissa.
+/// The scale's exponent is that of the least normal value, below which the steps are even.
+namespace small_float {
+
+inline constexpr int kFinestShift = 18;
+inline constexpr int kCoarsestShift = 21;
+
+/// What is not finite, or all but, counts as zero and leaves its block alone.
+ZERORT_ARITHMETIC Word magnitude_of(float moment) {
+  const Word magnitude = bits_of(moment) & kMagnitude;
+  return signed_of(magnitude) <= 253 << 23 ? magnitude : 0;
+}
+
+/// A block's sum of these has the count of its values that are not zero, above the sum of their
+/// logarithms.
+ZERORT_ARITHMETIC Word tally_of(Word magnitude) {
+  return magnitude == 0 ? 0 : (1 << 23) + (magnitude >> 16);
+}
+
+/// One bit of mantissa goes where the largest is 4, 8 and 16 powers of two above the geometric
+/// mean.
+ZERORT_ARITHMETIC int shift_for(Word most, Word tally) {
+  const Word gap = (most >> 16) - (tally & 0x7FFFFF) / greater<Word>(tally >> 23, 1);
+  return kFinestShift + (gap > 4 << 7 ? 1 : 0) + (gap > 8 << 7 ? 1 : 0) + (gap > 16 << 7 ? 1 : 0);
+}
+
+ZERORT_ARITHMETIC BlockScale scale_for(Word most, int shift) {
+  const int mantissa_bits = 23 - shift;
+  const int top = signed_of((most + (1U << shift) - 1) >> 23);
+  // The least step is a normal float.
+  const int least_normal = greater(top + 2 - (128 >> mantissa_bits), 1 + mantissa_bits);
+  return {static_cast<std::uint8_t>(least_normal), static_cast<std::uint8_t>(shift)};
+}
+
+ZERORT_ARITHMETIC Word encode(float moment, BlockScale scale, Word noise) {
+  const Word magnitude = magnitude_of(moment);
+  const Word normal = Word{scale.exponent} << 23;
+  // Below the least normal value, adding that brings the even steps into the mantissa. Above it,
+  // adding a value to itself raises the exponent by one.
+  const Word wide = bits_of(from_bits(magnitude) + from_bits(greater(magnitude, normal))) - normal;
+  return (bits_of(moment) >> 24 & 0x80) | (wide + (noise >> (32 - scale.shift))) >> scale.shift;
+}
+
+ZERORT_ARITHMETIC float decode(Word code, BlockScale scale) {
+  const Word normal = Word{scale.exponent} << 23;
+  const Word wide = (code & 0x7F) << (scale.shift & 31);
+  const Word sum = normal + wide;
+  const float magnitude =
+      from_bits(sum) - from_bits(greater(signed_of(sum - (1 << 23)), signed_of(normal)));
+  return from_bits((code & 0x80) << 24 | bits_of(magnitude));
+}
+
+}  // namespace small_float
 }  // namespace zerort::codes

@@ -1,11 +1,20 @@
 #include "memory/state/encoding.hpp"
 
+#include <xxhash.h>
+
 #include <vector>
 
 #include "device/cpu/parallel.hpp"
 #include "memory/state/codes.hpp"
 
 namespace zerort {
+
+Rounding Rounding::stochastic(std::uint32_t parameter, std::int64_t update) {
+  constexpr std::uint32_t kGoldenRatio = 0x9E3779B9;
+  constexpr std::uint32_t kUnrelatedStride = 0xC13FA9A9;
+  return {parameter + static_cast<std::uint32_t>(update) * kGoldenRatio, kUnrelatedStride,
+          XXH32(&update, sizeof update, parameter)};
+}
 
 void Encoded::decode(std::int64_t skip, const View& values) const {
   const std::int64_t count = values.elements();

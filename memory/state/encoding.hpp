@@ -18,7 +18,7 @@ struct SplitBlock {
 
 struct BlockScale {
   std::uint8_t exponent;  ///< Biased, as a float's.
-  std::uint8_t shift;     ///< For squares: the bits of a float that their codes leave out.
+  std::uint8_t shift;     ///< The bits of a float that a code leaves out, if it is a small float.
 };
 
 struct MomentBlock {
@@ -32,8 +32,8 @@ struct Encoding {
     plain,            ///< An array of `type`.
     split_master,     ///< SplitBlocks: all that the BF16 weights lack of FP32 masters.
     compact_master,   ///< The eight bits that follow each BF16 weight.
-    signed_moment,    ///< MomentBlocks, in even steps.
-    relative_moment,  ///< The same, over the root of the second moment.
+    signed_moment,    ///< MomentBlocks of small floats.
+    relative_moment,  ///< MomentBlocks in even steps, over the root of the second moment.
     squares,          ///< MomentBlocks of a sum of squares, in steps that grow with the value.
   };
 
@@ -61,26 +61,26 @@ struct Encoding {
 };
 
 /// Chooses between the two codes around each value. A value goes up if its fraction of a step and
-/// its noise, taken over 2^32, come to one. The default is the nearest code.
+/// its noise, taken over 2^32, come to one. The default is the nearest code, which only the host's
+/// writes use.
 struct Rounding {
   std::uint32_t first = 1U << 31;
   std::uint32_t stride = 0;
+  std::uint32_t random_first = first;
 
   /// Right on average. An element's noise goes round by the golden ratio from update to update, so
-  /// that its errors cancel far sooner than random ones would.
-  static Rounding stochastic(std::uint32_t parameter, std::int64_t update) {
-    return {parameter + static_cast<std::uint32_t>(update) * 0x9E3779B9, 0xC13FA9A9};
-  }
-  ZERORT_ARITHMETIC bool nearest() const { return stride == 0; }
+  /// that the errors of a value that changes slowly cancel far sooner than random ones would.
+  static Rounding stochastic(std::uint32_t parameter, std::int64_t update);
+  bool nearest() const { return stride == 0; }
   ZERORT_ARITHMETIC std::uint32_t noise(std::int64_t element) const {
     return first + static_cast<std::uint32_t>(element) * stride;
   }
-  ZERORT_ARITHMETIC Rounding from(std::int64_t element) const { return {noise(element), stride}; }
-  /// A second sequence, for a value that depends on how another of its element was rounded. The
-  /// factor turns the golden ratio into the root of two, whose errors cancel as well.
-  ZERORT_ARITHMETIC Rounding independent() const {
-    return {first * 0x7713F11F, stride * 0x7713F11F};
+  Rounding from(std::int64_t element) const {
+    return {noise(element), stride, random().noise(element)};
   }
+  /// With noise that is new at each update. A first moment's next value follows its last rounding
+  /// closely, and would be biased by noise that did too.
+  ZERORT_ARITHMETIC Rounding random() const { return {random_first, stride}; }
 };
 
 /// Blocks where a kernel can reach them. Null where there are none.

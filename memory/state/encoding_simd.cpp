@@ -119,8 +119,37 @@ void encode_squares(MomentBlock& block, const float* values, Rounding rounding) 
   });
 }
 
-/// Stands in for the second moment of a rule that has none.
-constexpr MomentBlock kNoSquares{};
+void decode_small_floats(const MomentBlock& block, float* values) {
+  const BlockScale scale = block.scale;
+#pragma omp simd
+  for (int i = 0; i < kBlock; ++i) values[i] = codes::small_float::decode(block.codes[i], scale);
+}
+
+void encode_small_floats(MomentBlock& block, const float* values, Rounding rounding) {
+  Word most = 0;
+  Word tally = 0;
+#pragma omp simd reduction(max : most) reduction(+ : tally)
+  for (int i = 0; i < kBlock; ++i) {
+    const Word magnitude = codes::small_float::magnitude_of(values[i]);
+    most = codes::greater(most, magnitude);
+    tally += codes::small_float::tally_of(magnitude);
+  }
+  const auto encode_with = [&](int shift) {
+    const BlockScale scale = block.scale = codes::small_float::scale_for(most, shift);
+    for_each_with_noise(rounding.random(), [&](int i, Word noise) {
+      block.codes[i] = codes::small_float::encode(values[i], scale, noise);
+    });
+  };
+  // Values that were decoded must come back, whichever shift their rounding now suggests.
+  for (int shift = codes::small_float::kFinestShift;
+       rounding.nearest() && shift <= codes::small_float::kCoarsestShift; ++shift) {
+    encode_with(shift);
+    float decoded[kBlock];
+    decode_small_floats(block, decoded);
+    if (std::equal(decoded, decoded + kBlock, values)) return;
+  }
+  encode_with(codes::small_float::shift_for(most, tally));
+}
 
 void decode_linear(const MomentBlock& block, const MomentBlock& squares, float* values) {
   const BlockScale scale = block.scale;
@@ -146,13 +175,12 @@ void encode_linear(MomentBlock& block, const MomentBlock& squares, const float* 
     most = codes::greater(most, ratios[i] & codes::kMagnitude);
   }
   const BlockScale scale = block.scale = codes::linear::scale_for(most);
-  for_each_with_noise(rounding.independent(), [&](int i, Word noise) {
+  for_each_with_noise(rounding.random(), [&](int i, Word noise) {
     block.codes[i] = codes::linear::encode(ratios[i], scale, noise);
   });
 }
 
 const MomentBlock& squares_under(const Encoded& blocks, std::int64_t index) {
-  if (blocks.encoding.kind != Kind::relative_moment) return kNoSquares;
   return static_cast<const MomentBlock*>(blocks.base)[index];
 }
 
@@ -162,8 +190,9 @@ HWY_FLATTEN void decode_blocks(const Encoded& blocks, float* values, std::int64_
     if (!blocks.encoding.extends_weights()) {
       const MomentBlock& block = static_cast<const MomentBlock*>(blocks.data)[index];
       prefetch_block_ahead(&block);
-      kind == Kind::squares ? decode_squares(block, values)
-                            : decode_linear(block, squares_under(blocks, index), values);
+      if (kind == Kind::squares) decode_squares(block, values);
+      if (kind == Kind::signed_moment) decode_small_floats(block, values);
+      if (kind == Kind::relative_moment) decode_linear(block, squares_under(blocks, index), values);
       continue;
     }
     const auto* weights = static_cast<const std::uint16_t*>(blocks.base) + index * kBlock;
@@ -187,8 +216,10 @@ HWY_FLATTEN void encode_blocks(const Encoded& blocks, const float* values, std::
     const Rounding here = rounding.from(index * kBlock);
     if (!blocks.encoding.extends_weights()) {
       MomentBlock& block = static_cast<MomentBlock*>(blocks.data)[index];
-      kind == Kind::squares ? encode_squares(block, values, here)
-                            : encode_linear(block, squares_under(blocks, index), values, here);
+      if (kind == Kind::squares) encode_squares(block, values, here);
+      if (kind == Kind::signed_moment) encode_small_floats(block, values, here);
+      if (kind == Kind::relative_moment)
+        encode_linear(block, squares_under(blocks, index), values, here);
       continue;
     }
     auto* weights = static_cast<std::uint16_t*>(blocks.base) + index * kBlock;

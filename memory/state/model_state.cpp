@@ -1,6 +1,7 @@
 #include "memory/state/model_state.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace zerort {
 
@@ -77,15 +78,29 @@ void ModelState::read(Field field, std::size_t parameter, std::int64_t first,
 void ModelState::write(Field field, std::size_t parameter, std::int64_t first,
                        const ConstView& values) {
   const auto kind = static_cast<Stored>(field);
-  // A first moment that is measured by the second must keep its values when that changes.
-  const bool moves_base =
-      kind == Stored::second_moment && encoding(Stored::first_moment, parameter).base();
-  std::vector<float> first_moment(moves_base ? values.elements() : 0);
-  if (moves_base) read(Field::first_moment, parameter, first, first_moment);
+  const bool relative = encoding(Stored::first_moment, parameter).base().has_value();
+  if (relative && kind == Stored::second_moment)
+    return write_base_of_first_moment(parameter, first, values);
   encode(kind, parameter, first, values);
-  if (moves_base) encode(Stored::first_moment, parameter, first, first_moment);
+  if (relative && kind == Stored::first_moment) {
+    const std::span<const float> exact = values.as<float>();
+    last_first_moment_ = {parameter, first, {exact.begin(), exact.end()}};
+  }
   if (kind == Stored::master && !encoding(kind, parameter).extends_weights())
     encode(Stored::weights, parameter, first, values);
+}
+
+// The first moment must keep its values when the second, by which it is measured, changes.
+void ModelState::write_base_of_first_moment(std::size_t parameter, std::int64_t first,
+                                            const ConstView& values) {
+  Written moment = std::exchange(last_first_moment_, {});
+  if (moment.parameter != parameter || moment.first != first ||
+      std::ssize(moment.values) != values.elements()) {
+    moment.values.resize(values.elements());
+    read(Field::first_moment, parameter, first, moment.values);
+  }
+  encode(Stored::second_moment, parameter, first, values);
+  encode(Stored::first_moment, parameter, first, moment.values);
 }
 
 void ModelState::read_stored(Stored kind, std::size_t piece, std::int64_t offset,

@@ -98,6 +98,11 @@ class ModelState {
     std::byte* data = nullptr;
     std::vector<std::byte> copy;
   };
+  struct Written {
+    std::size_t parameter = 0;
+    std::int64_t first = 0;
+    std::vector<float> values;
+  };
   /// For what the working side cannot reach. One stream carries all its copies, to keep their
   /// order.
   struct StagingBuffers {
@@ -124,6 +129,8 @@ class ModelState {
   void for_each_run(Stored kind, std::size_t parameter, std::int64_t first, const Values& values,
                     const Visit& visit) const;
   void encode(Stored kind, std::size_t parameter, std::int64_t first, const ConstView& values);
+  void write_base_of_first_moment(std::size_t parameter, std::int64_t first,
+                                  const ConstView& values);
   void allocate_staging(const Allocator& allocator);
   std::vector<std::vector<Tile>> cut(std::span<const std::size_t> parameters,
                                      std::int64_t batch_elements) const;
@@ -139,6 +146,9 @@ class ModelState {
   Stream stream_;
   StateLayouts layouts_;
   std::array<Store, kStores> stores_;
+  /// Until the next update. It may have been measured by a second moment that is about to be
+  /// replaced.
+  Written last_first_moment_;
   std::int64_t staged_elements_ = 0;
   std::array<StagingBuffers, 2> staging_;
 };

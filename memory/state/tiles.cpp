@@ -9,6 +9,7 @@ namespace zerort {
 void ModelState::for_each_tile(std::span<const std::size_t> parameters, const TileAccess& access,
                                Stream stream,
                                const std::function<void(std::span<const Tile>)>& work) {
+  last_first_moment_ = {};
   const auto at_hand = [&](Stored kind) { return reaches(access.side, kind); };
   const bool staged =
       !std::ranges::all_of(access.reads, at_hand) || !std::ranges::all_of(access.writes, at_hand);

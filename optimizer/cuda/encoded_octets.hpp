@@ -67,9 +67,7 @@ ZERORT_KERNEL void store_masters(const Octet<float>& masters, void* data, Encodi
     const Word master = i < at.place.count ? codes::bits_of(masters.at[i]) : 0;
     bool flag = false;
     const codes::Halves halves = split ? codes::split::encode(master, flag)
-                                 : rounding.nearest()
-                                     ? codes::compact::encode_nearest(master)
-                                     : codes::compact::encode(master, at.noise(rounding, i));
+                                       : codes::compact::encode(master, at.noise(rounding, i));
     upper.at[i] = halves.weight;
     rests.at[i] = halves.rest;
     flags |= (flag ? 1U : 0U) << i;
@@ -84,7 +82,11 @@ ZERORT_KERNEL void store_masters(const Octet<float>& masters, void* data, Encodi
   }
 }
 
-/// `squares` are the second moment's values, or zeros where the first is not measured by them.
+ZERORT_KERNEL float root_at(const Octet<float>& squares, int i) {
+  return codes::squares::root_of(codes::bits_of(squares.at[i]));
+}
+
+/// `squares` are the second moment's values, for a first that is measured by them.
 ZERORT_KERNEL Octet<float> load_moments(void* data, Encoding encoding, const Octet<float>& squares,
                                         const LaneOfBlock& at) {
   if (encoding.plain()) return load<float>(data, at.place);
@@ -94,23 +96,32 @@ ZERORT_KERNEL Octet<float> load_moments(void* data, Encoding encoding, const Oct
   Octet<float> moments;
   ZERORT_UNROLL
   for (int i = 0; i < kOctet; ++i) {
-    moments.at[i] =
-        encoding.kind == Kind::squares
-            ? codes::from_bits(codes::squares::decode(Word{stored.at[i]}, scale))
-            : codes::linear::decode(stored.at[i], scale,
-                                    codes::squares::root_of(codes::bits_of(squares.at[i])));
+    if (encoding.kind == Kind::squares) {
+      moments.at[i] = codes::from_bits(codes::squares::decode(stored.at[i], scale));
+    } else if (encoding.kind == Kind::signed_moment) {
+      moments.at[i] = codes::small_float::decode(stored.at[i], scale);
+    } else {
+      moments.at[i] = codes::linear::decode(stored.at[i], scale, root_at(squares, i));
+    }
   }
   return moments;
 }
 
-/// Leaves each lane with the greatest of the warp's.
-template <class Warp, class Words>
-ZERORT_KERNEL void spread_greatest(Words& words) {
+/// What `combine` makes of `term(lane, i)` over the whole block, in every lane.
+template <class Warp, class Term, class Combine>
+ZERORT_KERNEL Word over_block(const Term& term, const Combine& combine) {
+  typename Warp::template Each<Word> words;
+  Warp::each([&](int lane) {
+    words[lane] = 0;
+    ZERORT_UNROLL
+    for (int i = 0; i < kOctet; ++i) words[lane] = combine(words[lane], term(lane, i));
+  });
   ZERORT_UNROLL
   for (int mask = 1; mask < kLanes; mask *= 2) {
     auto others = Warp::swap(words, mask);
-    Warp::each([&](int lane) { words[lane] = codes::greater(words[lane], others[lane]); });
+    Warp::each([&](int lane) { words[lane] = combine(words[lane], others[lane]); });
   }
+  return words[0];
 }
 
 /// The whole warp's. Leaves `moments` as load_moments() would give them, if they are squares.
@@ -119,46 +130,58 @@ ZERORT_KERNEL void store_moments(Octets& moments, void* data, Encoding encoding,
                                  Rounding rounding, std::int64_t block, std::int64_t count) {
   if (encoding.plain())
     return Warp::each([&](int lane) { store(moments[lane], data, Place(block, lane, count)); });
-  const bool are_squares = encoding.kind == Kind::squares;
-  typename Warp::template Each<Octet<Word>> words;
-  typename Warp::template Each<Word> most;
-  typename Warp::template Each<Word> minus_least;  // Its greatest is the least but zero.
-  Warp::each([&](int lane) {
-    const Place place(block, lane, count);
-    most[lane] = minus_least[lane] = 0;
-    ZERORT_UNROLL
-    for (int i = 0; i < kOctet; ++i) {
-      const float moment = i < place.count ? moments[lane].at[i] : 0;
-      const Word word = words[lane].at[i] =
-          are_squares ? codes::squares::magnitude_of(moment)
-                      : codes::linear::ratio_of(
-                            moment, codes::squares::root_of(codes::bits_of(squares[lane].at[i])));
-      most[lane] = codes::greater(most[lane], word & codes::kMagnitude);
-      minus_least[lane] = codes::greater(minus_least[lane], 0 - word);
-    }
-  });
-  spread_greatest<Warp>(most);
-  if (are_squares) spread_greatest<Warp>(minus_least);
+  const auto value = [&](int lane, int i) {
+    return i < Place(block, lane, count).count ? moments[lane].at[i] : 0.0F;
+  };
+  const auto greatest = [](const auto& term) {
+    return over_block<Warp>(term, [](Word a, Word b) { return codes::greater(a, b); });
+  };
+  const auto store_codes = [&](BlockScale scale, Rounding chosen, const auto& code_of) {
+    Warp::each([&](int lane) {
+      const LaneOfBlock at(block, lane, count);
+      Octet<Word> made;
+      ZERORT_UNROLL
+      for (int i = 0; i < kOctet; ++i) made.at[i] = code_of(lane, i, at.noise(chosen, i));
+      auto& stored = at.in<MomentBlock>(data);
+      at.of(stored.codes) = cast<std::uint8_t>(made);
+      if (lane == 0) stored.scale = scale;
+    });
+  };
 
-  Warp::each([&](int lane) {
-    const LaneOfBlock at(block, lane, count);
-    const BlockScale scale = are_squares
-                                 ? codes::squares::scale_for(0 - minus_least[lane], most[lane])
-                                 : codes::linear::scale_for(most[lane]);
-    Octet<Word>& mine = words[lane];
-    ZERORT_UNROLL
-    for (int i = 0; i < kOctet; ++i) {
-      if (are_squares) {
-        mine.at[i] = codes::squares::encode(mine.at[i], scale, at.noise(rounding, i));
-        moments[lane].at[i] = codes::from_bits(codes::squares::decode(mine.at[i], scale));
-      } else {
-        mine.at[i] = codes::linear::encode(mine.at[i], scale, at.noise(rounding.independent(), i));
-      }
-    }
-    auto& stored = at.in<MomentBlock>(data);
-    at.of(stored.codes) = cast<std::uint8_t>(mine);
-    if (lane == 0) stored.scale = scale;
-  });
+  if (encoding.kind == Kind::squares) {
+    const auto magnitude = [&](int lane, int i) {
+      return codes::squares::magnitude_of(value(lane, i));
+    };
+    const Word least = 0 - greatest([&](int lane, int i) { return 0 - magnitude(lane, i); });
+    const BlockScale scale = codes::squares::scale_for(least, greatest(magnitude));
+    store_codes(scale, rounding, [&](int lane, int i, Word noise) {
+      const Word code = codes::squares::encode(magnitude(lane, i), scale, noise);
+      moments[lane].at[i] = codes::from_bits(codes::squares::decode(code, scale));
+      return code;
+    });
+  } else if (encoding.kind == Kind::signed_moment) {
+    const auto magnitude = [&](int lane, int i) {
+      return codes::small_float::magnitude_of(value(lane, i));
+    };
+    const Word most = greatest(magnitude);
+    const Word tally = over_block<Warp>(
+        [&](int lane, int i) { return codes::small_float::tally_of(magnitude(lane, i)); },
+        [](Word a, Word b) { return a + b; });
+    const BlockScale scale =
+        codes::small_float::scale_for(most, codes::small_float::shift_for(most, tally));
+    store_codes(scale, rounding.random(), [&](int lane, int i, Word noise) {
+      return codes::small_float::encode(value(lane, i), scale, noise);
+    });
+  } else {
+    const auto ratio = [&](int lane, int i) {
+      return codes::linear::ratio_of(value(lane, i), root_at(squares[lane], i));
+    };
+    const BlockScale scale = codes::linear::scale_for(
+        greatest([&](int lane, int i) { return ratio(lane, i) & codes::kMagnitude; }));
+    store_codes(scale, rounding.random(), [&](int lane, int i, Word noise) {
+      return codes::linear::encode(ratio(lane, i), scale, noise);
+    });
+  }
 }
 
 }  // namespace zerort::gpu

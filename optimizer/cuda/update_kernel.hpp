@@ -17,7 +17,6 @@ struct UpdateKernel {
   template <class Warp>
   ZERORT_KERNEL void run(std::int64_t block) const {
     const UpdateTask& task = batch.find(block);
-    // A second moment that the rule lacks stays zero.
     typename Warp::template Each<Octet<float>> first{};
     typename Warp::template Each<Octet<float>> second{};
     Warp::each(

@@ -22,11 +22,13 @@ Settings compacted(Settings settings) {
 std::vector<Settings> economies(Settings settings) {
   std::vector<Settings> ways;
   ZeroSettings& zero = settings.zero;
-  while (zero.stage < 3) {
-    ++zero.stage;
-    ways.push_back(settings);
+  const int given_stage = zero.stage;
+  for (const bool compact : {false, true}) {
+    for (int stage = given_stage + (compact ? 0 : 1); stage <= 3; ++stage) {
+      zero.stage = stage;
+      ways.push_back(compact ? compacted(settings) : settings);
+    }
   }
-  ways.push_back(compacted(settings));
   if (settings.device == DeviceKind::cpu) return ways;
   if (!std::exchange(zero.offload_optimizer, true)) ways.push_back(settings);
   if (!std::exchange(zero.offload_param, true)) ways.push_back(settings);
@@ -75,7 +77,7 @@ std::string advise(const Settings& given, const ModelSpec& model, Cluster cluste
                        format_bytes(least), changes_between(given, settings));
   }
   return fmt::format(
-      "this config needs {}, and no further sharding less than {}, so it needs more {}",
+      "this config needs {}, and at least {} at any stage with compact state, so it needs more {}",
       format_bytes(now), format_bytes(least), on_gpu ? "GPUs" : "hosts");
 }
 

@@ -217,7 +217,7 @@ TEST_CASE("running out of GPU memory lists what holds it and a setting that does
   };
   const std::string error = start_and_step(12, R"({"stage": 2})");
   CHECK_HAS(error, "out of memory for 4.0 MiB of moments: GPU 0 has ");
-  CHECK_HAS(error, "with zero_optimization's stage 3 and zerort.state compact.");
+  CHECK_HAS(error, "with zerort.state compact.");
   CHECK_HAS(error, "2.1 MiB of masters");
   CHECK_HAS(start_and_step(8, R"({"stage": 2})"), "stage 3 and offload_optimizer.device cpu.");
   CHECK_HAS(start_and_step(8, R"({"stage": 2})", "20MiB"),

@@ -182,6 +182,24 @@ TEST_CASE(
   }
 }
 
+TEST_CASE("a denormal square stays above zero") {
+  const Values decoded =
+      Blocks(Kind::squares, 4)
+          .round_trip({1e-45F, 1e-41F, 1e-30F, 0}, Rounding::stochastic(GENERATE(1, 2, 3), 1));
+  CHECK(decoded[0] > 0);
+  CHECK(decoded[1] > 0);
+  CHECK(decoded[3] == 0);
+}
+
+TEST_CASE("blocks of zero bytes, which moments start as, are zeros") {
+  Values values(kBlock, 1);
+  Blocks(GENERATE(Kind::signed_moment, Kind::relative_moment, Kind::squares), kBlock,
+         Values(kBlock))
+      .encoded()
+      .decode(0, values);
+  CHECK(values == Values(kBlock));
+}
+
 TEST_CASE("over many updates, stochastic rounding is right on average") {
   const Kind kind = GENERATE(from_range(kCompactKinds));
   CAPTURE(kind);
@@ -201,8 +219,9 @@ TEST_CASE("over many updates, stochastic rounding is right on average") {
   }
   double left = 0;
   for (const double each : bias) left += std::abs(each);
-  // Independent errors would leave a twentieth.
-  CHECK(left < single / 50);
+  // First moments have independent errors, which leave about a twentieth.
+  const bool random = kind == Kind::signed_moment || kind == Kind::relative_moment;
+  CHECK(left < single / (random ? 12 : 50));
 }
 
 }  // namespace zerort::test

@@ -85,6 +85,8 @@ TEST_CASE("plan marks the config's stage, and says which stages fit") {
   CHECK(run.code == 0);
   CHECK_HAS(run.out, "stage 1    *stage 2     stage 3");
   CHECK_HAS(run.out, "no          no         yes         yes");
+  CHECK_HAS(run_plan({"--parameters", "7B", "--ranks", "2", "--memory", "8GiB"}).out,
+            "--set zerort.state=compact");
 }
 
 TEST_CASE("plan refuses what is not a count or a size, and names it") {

@@ -1,4 +1,4 @@
-// The gradients that 8-bit state finds hard, against AdamW in float64.
+// The gradients that 8-bit state finds hard, against float64.
 #include <cmath>
 #include <functional>
 #include <random>
@@ -28,10 +28,12 @@ struct Course {
   /// How far each element has moved.
   Ends run() const {
     Config config = Config::parse(R"({"bf16": {"enabled": true}, "gradient_clipping": 0,
-        "optimizer": {"type": "AdamW"}, "zerort": {"state": "compact"}})");
-    for (const auto& [key, value] :
-         {std::pair("lr", recipe.lr), {"eps", recipe.eps}, {"weight_decay", recipe.weight_decay}})
-      config.set(std::string("optimizer.params.") + key, (std::ostringstream() << value).str());
+        "zerort": {"state": "compact"}})")
+                        .set("optimizer.type", recipe.type);
+    const auto text = [](double value) { return (std::ostringstream() << value).str(); };
+    config.set("optimizer.params.lr", text(recipe.lr));
+    config.set("optimizer.params.betas", "[0.9, " + text(recipe.beta2) + "]");
+    if (recipe.type == "AdamW") config.set("optimizer.params.eps", text(recipe.eps));
     Model model;
     const auto init = [&](std::span<float> values) { std::ranges::fill(values, start); };
     const Parameter parameter = model.add_unit("unit").add("w", {kElements}, {.init = init});
@@ -92,6 +94,14 @@ TEST_CASE("one huge gradient does not stop or fling the others of its block") {
     return element % 256 == 5 && (!once || step == 20) ? 1e3 : 1e-3;
   };
   check_within({.size = size}, 0.12, 0.4);
+}
+
+TEST_CASE("with no second moment, one huge gradient still leaves the others their momentum") {
+  const double huge = GENERATE(10, 1e3, 1e6);
+  CAPTURE(huge);
+  check_within({.recipe = {.type = "Lion", .lr = 1e-3, .beta2 = 0.99},
+                .size = [=](int element, int) { return element % 256 == 5 ? huge : 1; }},
+               0.04, 0.25);
 }
 
 TEST_CASE("compact state follows float64 in rows that are seldom touched") {

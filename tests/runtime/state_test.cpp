@@ -96,9 +96,13 @@ TEST_CASE("compact state has the CPU's bits for every rule and type of parameter
 
 TEST_CASE("compact moments can be written in either order, and what was read is written exactly") {
   const bool second_first = GENERATE(false, true);
-  const Floats first = wave(700, 0.9F);
+  Floats first = wave(700, 0.9F);
   Floats second = wave(700, 0.4F);
-  for (float& value : second) value = 1.5F + value;
+  const auto size = [](std::size_t i) { return i % 3 == 0 ? 1e-3F : 1.0F; };
+  for (std::size_t i = 0; i < first.size(); ++i) {
+    first[i] *= size(i);
+    second[i] = (1.5F + second[i]) * size(i) * size(i);
+  }
   const auto seen = on_ranks(2, [&](World& world) {
     Rig rig(world, config_for(2, 2, {kAdam, kCompact}), {{"w", {700}}});
     const auto write = [&](Field field, const Floats& values) {
@@ -116,11 +120,11 @@ TEST_CASE("compact moments can be written in either order, and what was read is 
   double first_error = 0;
   double second_error = 0;
   for (std::size_t i = 0; i < first.size(); ++i) {
-    first_error = std::max<double>(first_error, std::abs(seen[0][i] - first[i]));
+    first_error = std::max<double>(first_error, std::abs(seen[0][i] - first[i]) / size(i));
     second_error = std::max<double>(second_error, std::abs(seen[1][i] / second[i] - 1));
   }
   CHECK(first_error < 0.025);
-  CHECK(second_error < 0.01);
+  CHECK(second_error <= 0.0625);
   CHECK(same_bits(seen[2], seen[0]));
   CHECK(same_bits(seen[3], seen[1]));
 }
