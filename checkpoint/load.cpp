@@ -45,8 +45,9 @@ void read_pieces(LocalState& local, const std::vector<Source>& sources, Pass pas
   std::vector<double> staging(kCachedElements);
   for (const auto& [held, fields, read] : sources) {
     for (const LocalPiece& piece : held->pieces) {
-      // The second moment goes first, since a compact first moment is measured by it.
-      for (int field = fields; field-- > 0;) {
+      for (int turn = 0; turn < fields; ++turn) {
+        // The file's order reads quickest, but a compact first moment is measured by the second.
+        const int field = held->compact() ? fields - 1 - turn : turn;
         for (std::int64_t done = 0; done < piece.count; done += kCachedElements) {
           const View part(staging.data(), held->type,
                           {std::min(kCachedElements, piece.count - done)});
