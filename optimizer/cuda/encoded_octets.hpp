@@ -48,10 +48,11 @@ ZERORT_KERNEL Octet<float> load_masters(void* data, Encoding encoding, const voi
     }
     return masters;
   }
-  const Octet<Word> rests = cast<Word>(Octet(at.of(at.in<std::int8_t[kBlock]>(data))));
+  const Octet<std::int8_t> rests = at.of(at.in<std::int8_t[kBlock]>(data));
   ZERORT_UNROLL
   for (int i = 0; i < kOctet; ++i)
-    masters.at[i] = codes::from_bits(codes::compact::decode({upper.at[i], rests.at[i]}));
+    masters.at[i] =
+        codes::from_bits(codes::compact::decode({upper.at[i], static_cast<Word>(rests.at[i])}));
   return masters;
 }
 

@@ -37,8 +37,8 @@ class EncodedTask {
       std::vector<float> made(count);
       // With nine bits, half are ties between two weights.
       for (std::size_t i = 0; i < made.size(); ++i) {
-        const float value =
-            std::ldexp(256.0F + random() % 256, -8 - static_cast<int>(random() % 12));
+        const float value = std::ldexp(static_cast<float>(256 + random() % 256),
+                                       -8 - static_cast<int>(random() % 12));
         made[i] = i % 7 == 3 ? 0 : positive || random() % 2 == 0 ? value : -value;
       }
       return made;
