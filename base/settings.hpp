@@ -139,6 +139,7 @@ struct Settings {
   DeviceKind device = DeviceKind::cpu;
   /// Unset, the world's.
   std::optional<double> timeout_seconds;
+  bool check_collectives = false;
   /// In bytes. Unset, what is available.
   std::optional<std::int64_t> host_memory;
   int tensor_parallel_size = 1;

@@ -118,6 +118,9 @@ constexpr Row kEngineRows[] = {
     honoured("zerort.timeout_seconds", {.kind = Type::Kind::real, .high = 1e9, .excludes_low = true},
              "600", into<&Settings::timeout_seconds>,
              "The longest wait for a peer. The default is the program's, if it has set its World's."),
+    honoured("zerort.check_collectives", kFlag, "false", into<&Settings::check_collectives>,
+             "For debugging. Ranks on GPUs compare each collective before they start it, and not "
+             "only at the end of a step. Ranks on the CPU always do."),
     honoured("zerort.host_memory", {Type::Kind::bytes}, "", into<&Settings::host_memory>,
              "What the ranks of one host may take between them. Left out, what the host or its "
              "cgroup has available when the engine starts."),
