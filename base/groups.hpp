@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "zerort/model.hpp"
 
@@ -15,6 +16,11 @@ struct RankGroup {
   int stride = 1;
 
   int job_rank(int member) const { return first + member * stride; }
+  std::vector<int> job_ranks() const {
+    std::vector<int> ranks(size);
+    for (int member = 0; member < size; ++member) ranks[member] = job_rank(member);
+    return ranks;
+  }
 };
 
 struct Groups {

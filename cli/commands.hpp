@@ -49,6 +49,11 @@ struct PlanArguments {
   int ranks_per_host = 8;
   /// What a rank may use. Empty, nothing is said of fitting.
   std::string memory;
+  /// What a rank can send. With both empty, nothing is said of time.
+  std::string host_link;
+  std::string network_link;
+  double latency_microseconds = 5;
+  bool no_nvlink = false;
   bool json = false;
 };
 

@@ -66,7 +66,8 @@ void add_check(CLI::App& app) {
 
 void add_plan(CLI::App& app) {
   const auto arguments = std::make_shared<PlanArguments>();
-  CLI::App& command = *app.add_subcommand("plan", "Show a rank's memory and traffic at each stage");
+  CLI::App& command =
+      *app.add_subcommand("plan", "Show a rank's memory, traffic and time at each stage");
   add_config_options(command, arguments->config);
   command.add_option("--parameters", arguments->parameters, "The model's size: 7.5B, or 7.5e9")
       ->type_name("COUNT")
@@ -79,6 +80,16 @@ void add_plan(CLI::App& app) {
       ->check(CLI::Range(1, 1 << 20));
   command.add_option("--memory", arguments->memory, "Say whether a rank fits in this: 80GiB")
       ->type_name("SIZE");
+  command
+      .add_option("--host-link", arguments->host_link, "A rank's speed within its host: 450GB/s")
+      ->type_name("SPEED");
+  command
+      .add_option("--network-link", arguments->network_link, "Its speed to other hosts: 400Gbit/s")
+      ->type_name("SPEED");
+  command
+      .add_option("--latency", arguments->latency_microseconds, "The network's, in microseconds")
+      ->capture_default_str();
+  command.add_flag("--no-nvlink", arguments->no_nvlink, "The GPUs cannot map each other's memory");
   command.add_flag("--json", arguments->json, "Print the figures in bytes, as JSON");
   command.callback([arguments] { print_plan(*arguments); });
 }

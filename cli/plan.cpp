@@ -10,6 +10,7 @@
 #include "base/fail.hpp"
 #include "base/json.hpp"
 #include "base/log.hpp"
+#include "cli/link_speeds.hpp"
 #include "cli/stand_in.hpp"
 #include "runtime/planning/estimate.hpp"
 
@@ -37,6 +38,7 @@ struct Comparison {
   std::array<Estimate, 4> stages;
   int chosen;
   std::optional<std::int64_t> memory;
+  std::optional<LinkSpeeds> speeds;
 
   template <class Cell>
   void print_row(std::string_view label, const Cell& cell) const {
@@ -61,6 +63,24 @@ struct Comparison {
     }
   }
 
+  void print_communication(DeviceKind device) const {
+    fmt::print("Sent by a rank in a step\n");
+    print_bytes("within its host",
+                [](auto& stage) { return stage.communication.sent().within_hosts; });
+    print_bytes("to other hosts",
+                [](auto& stage) { return stage.communication.sent().between_hosts; });
+    if (device != DeviceKind::cpu) {
+      print_row("  NCCL calls to gather",
+                [](auto& stage) { return stage.communication.counts.gather_calls; });
+      print_row("  NCCL calls to reduce",
+                [](auto& stage) { return stage.communication.counts.reduce_calls; });
+    }
+    if (!speeds) return;
+    print_row("  modelled time, if not hidden", [&](const Estimate& stage) {
+      return fmt::format("{:.1f} ms", 1e3 * stage.communication.seconds(*speeds));
+    });
+  }
+
   void print_table(const Settings& settings) const {
     const DeviceKind device = settings.device;
     print_row("", [&](const Estimate& stage) {
@@ -83,11 +103,7 @@ struct Comparison {
       print_bytes("initial values, at start-up",
                   [](const Estimate& stage) { return stage.start_up_buffer; });
     }
-    fmt::print("Sent by a rank in a step\n");
-    print_bytes("within its host",
-                [](const Estimate& stage) { return stage.traffic.within_hosts; });
-    print_bytes("to other hosts",
-                [](const Estimate& stage) { return stage.traffic.between_hosts; });
+    print_communication(device);
     fmt::print("\n* is the config's stage. Activations are the model's own, and are left out.\n");
     if (memory && stages[chosen].peak_bytes > *memory && settings.state == StateKind::full)
       fmt::print("Compact state needs less: add --set zerort.state=compact to see.\n");
@@ -109,8 +125,12 @@ struct Comparison {
       }
       entry["peak"] = stage.peak_bytes;
       if (memory) entry["fits"] = stage.peak_bytes <= *memory;
-      entry["sent"] = {{"within_hosts", stage.traffic.within_hosts},
-                       {"between_hosts", stage.traffic.between_hosts}};
+      const Communication& communication = stage.communication;
+      entry["sent"] = {{"within_hosts", communication.sent().within_hosts},
+                       {"between_hosts", communication.sent().between_hosts}};
+      entry["collectives"] = {{"gather", communication.counts.gather_calls},
+                              {"reduce", communication.counts.reduce_calls}};
+      if (speeds) entry["communication_seconds"] = communication.seconds(*speeds);
     }
     fmt::print("{}\n", json_text(plan, 2));
   }
@@ -145,11 +165,12 @@ void print_plan(const PlanArguments& arguments) {
   const StandIn shape(read_parameters(arguments.parameters));
   const Config config = arguments.config.load();
   const Settings settings = resolve(config).settings;
-  const Cluster cluster{arguments.ranks, arguments.ranks_per_host};
+  const Cluster cluster{arguments.ranks, arguments.ranks_per_host, !arguments.no_nvlink};
   const ModelSpec model =
       ModelSpec::snapshot(shape.declare(settings.tensor_parallel_size), settings.dtype);
 
-  Comparison comparison{{}, settings.zero.stage, read_memory(arguments.memory)};
+  Comparison comparison{
+      {}, settings.zero.stage, read_memory(arguments.memory), read_link_speeds(arguments)};
   for (int stage = 0; stage < std::ssize(comparison.stages); ++stage) {
     comparison.stages[stage] = estimate(settings_at_stage(config, stage), model, cluster);
   }

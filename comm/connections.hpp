@@ -1,6 +1,6 @@
 #pragma once
 
-#include <algorithm>
+#include <deque>
 #include <map>
 #include <memory>
 #include <utility>
@@ -12,53 +12,58 @@
 namespace zerort {
 
 /// An engine's way to each of its groups, opened when it is first asked for, which is collective.
-/// Groups of the same ranks have one sequence of collectives, so any slip is caught at once.
+/// Groups of the same ranks have one sequence of collectives.
 class Connections {
  public:
-  Connections(const std::shared_ptr<Transport>& everyone, Connect connect)
-      : connect_(std::move(connect)), groups_{{{everyone->size(), 1}, everyone.get()}} {
-    open_.push_back({everyone});
-  }
+  /// With `keeps_logs`, GPUs are in step only as far as compare_logs() finds.
+  Connections(const std::shared_ptr<Transport>& everyone, Connect connect, Allocate inboxes,
+              bool keeps_logs);
 
-  Transport& everyone() const { return *open_.front().transport; }
+  Transport& everyone() const { return *everyone_; }
   Consensus consensus() const { return Consensus(everyone()); }
   /// For the host's memory. It is free only while the engine's streams are empty.
-  Transport& transport(const RankGroup& group) {
-    Transport*& known = groups_[{group.size, group.stride}];
-    if (known == nullptr) known = &split(everyone(), group.first, 0);
-    return *known;
-  }
-  /// A part of a group, for an algorithm that works in levels.
-  Transport& split(Transport& group, int color, int key) {
-    return *open_.emplace_back(Connection{group.split(color, key)}).transport;
-  }
-  Communicator& communicator(const RankGroup& group) { return communicator(transport(group)); }
-  Communicator& communicator(const Transport& group) {
-    Connection& own = *std::ranges::find(open_, &group, [](auto& c) { return c.transport.get(); });
-    if (!own.communicator) own.communicator = connect_(own.transport);
-    return *own.communicator;
-  }
+  Transport& transport(const RankGroup& group) { return *connection(group).transport; }
+  /// It cannot sum in rank order, until it has been asked for as a reducer.
+  Communicator& communicator(const RankGroup& group);
+  Communicator& reducer(const RankGroup& group);
+  /// Among the `members` of a group that this rank is one of, for an algorithm that works in
+  /// levels. Null where those do not need one.
+  Reducer* reducer(const RankGroup& group, std::span<const int> members, bool needed = true);
 
-  void cancel() const noexcept {
-    for (const Connection& each : open_) {
-      if (each.communicator) each.communicator->cancel();
-    }
-  }
-  Seconds time_waiting() const {
-    Seconds waited{};
-    for (const Connection& each : open_) waited += each.transport->time_waiting();
-    return waited;
-  }
+  /// For collectives that the caller makes in a group. Null if no logs are kept.
+  std::shared_ptr<CollectiveLog> new_log(const RankGroup& group);
+  /// Collective, and it waits for no GPU. Throws CommunicationError on every rank if any has given
+  /// its GPU other collectives than its peers have.
+  void compare_logs(const Tag& tag);
+
+  void cancel() const noexcept;
+  Seconds time_waiting() const;
 
  private:
   struct Connection {
     std::shared_ptr<Transport> transport;
+    std::shared_ptr<CollectiveLog> log;
     std::unique_ptr<Communicator> communicator;
   };
+  struct Level {
+    std::shared_ptr<Transport> transport;
+    std::unique_ptr<Reducer> reducer;
+  };
+  struct GroupLog {
+    Transport& group;
+    std::shared_ptr<CollectiveLog> log;
+  };
 
+  Connection& connection(const RankGroup& group);
+  void name_difference(const Tag& tag) const;
+
+  std::shared_ptr<Transport> everyone_;
   Connect connect_;
-  std::vector<Connection> open_;
-  std::map<std::pair<int, int>, Transport*> groups_;  // By size and stride.
+  Allocate inboxes_;
+  bool keeps_logs_;
+  std::map<std::pair<int, int>, Connection> groups_;  // By size and stride.
+  std::deque<Level> levels_;
+  std::deque<GroupLog> logs_;
 };
 
 }  // namespace zerort

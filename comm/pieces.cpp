@@ -7,11 +7,15 @@
 namespace zerort {
 namespace {
 
+int receiver_of(const ReducePiece& piece) { return piece.owner; }
+int receiver_of(const GatherPiece& piece) { return piece.receiver; }
+
 template <class Piece>
 std::uint64_t hash_pieces(const Tag& tag, std::span<const Piece> pieces, std::uint64_t seed) {
   std::uint64_t hash = XXH3_64bits_withSeed(tag.data(), tag.size(), seed);
   for (const Piece& piece : pieces) {
-    const std::int64_t fields[] = {piece.count, piece.owner * 256 + static_cast<int>(piece.type)};
+    const std::int64_t fields[] = {piece.count, piece.owner * 256 + static_cast<int>(piece.type),
+                                   receiver_of(piece)};
     hash = XXH3_64bits_withSeed(fields, sizeof fields, hash);
   }
   return hash;

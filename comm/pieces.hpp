@@ -14,6 +14,9 @@ namespace zerort {
 /// different pieces, all fail with both names.
 using Tag = std::string;
 
+/// In the place of a rank.
+inline constexpr int kEveryone = -1;
+
 /// The owner adds every rank's `source` into `sum`, in rank order.
 struct ReducePiece {
   int owner;
@@ -21,16 +24,28 @@ struct ReducePiece {
   std::int64_t count;
   const void* source;  ///< Null is zeros.
   Sum sum;             ///< Read on the owner only.
+
+  /// `first` is a block's start.
+  ReducePiece part(std::int64_t first, std::int64_t elements) const {
+    return {owner, type, elements, advance(source, type, first), sum.from(first)};
+  }
 };
 
-/// Every rank's `destination` gets the owner's `source`, cast to `type`.
+/// The receivers' `destination` gets the owner's `source`, cast to `type`.
 struct GatherPiece {
   int owner;
   DType type;
   std::int64_t count;
-  void* destination;   ///< Null on a rank that does not want it.
+  void* destination;   ///< Null on a rank that is no receiver.
   const void* source;  ///< Read on the owner only. It may be the destination.
   DType source_type;
+  int receiver = kEveryone;  ///< With only one, the two types are the same.
+};
+
+/// Memory that has an equal shard for each rank, in rank order.
+struct Shards {
+  void* data;
+  std::int64_t shard_bytes;
 };
 
 /// A reduce-scatter as NCCL and MPI define it: equal parts of one buffer, added in the library's

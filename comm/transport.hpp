@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -35,7 +36,7 @@ class Transport {
   virtual int local_rank() const = 0;
 
   virtual void reduce_scatter(const Tag& tag, std::span<const ReducePiece> pieces) = 0;
-  /// With no pieces it is a barrier.
+  /// With no pieces it is a barrier. A receiver that does not want a piece may give no destination.
   virtual void all_gather(const Tag& tag, std::span<const GatherPiece> pieces) = 0;
   /// In place, with the bits of TwoShots.
   virtual void all_reduce(const Tag& tag, void* values, DType type, std::int64_t count) = 0;
@@ -50,6 +51,11 @@ class Transport {
   }
   /// The new group has its own sequence of operations, and starts with this one's settings.
   virtual std::shared_ptr<Transport> split(int color, int key) = 0;
+  /// A split in which each rank lists its new group, itself included.
+  virtual std::shared_ptr<Transport> subgroup(std::span<const int> members) {
+    return split(members[0],
+                 static_cast<int>(std::ranges::find(members, rank()) - members.begin()));
+  }
 
   /// Local. Memory that the host's other ranks read and write in place. Any other is staged.
   virtual Buffer allocate_peer_visible(std::int64_t bytes) = 0;
@@ -68,12 +74,17 @@ class Transport {
   virtual void report_error(std::string_view cause) noexcept = 0;
   /// Fails the operation that is waiting for peers to begin, and all later ones.
   virtual void cancel() noexcept = 0;
-  /// What to say if a rank on this host has died, left or cancelled, to one who waits for it in
+  /// What to say if a rank is known to have died, left or cancelled, to one who waits for it in
   /// something other than a transport.
   virtual std::optional<std::string> lost_peer(const Tag& during) const = 0;
+  /// Asks the other ranks for a meeting that they do not expect, and does not wait.
+  virtual void summon() noexcept = 0;
+  virtual bool summoned() const = 0;
   virtual Seconds time_waiting() const = 0;
   /// Sent to other hosts by this rank, in all the groups of the job.
   virtual std::int64_t network_bytes() const = 0;
+  /// Adds what this rank has sent by other means, such as NCCL.
+  virtual void count_network_bytes(std::int64_t /*bytes*/) {}
 
   void barrier(const Tag& tag) { all_gather(tag, {}); }
   bool spans_hosts() const {

@@ -1,6 +1,7 @@
 #include "memory/plan.hpp"
 
 #include <algorithm>
+#include <tuple>
 
 #include "base/blocks.hpp"
 
@@ -25,6 +26,7 @@ void extend(IndexRange& range, std::size_t index) {
 Plan::Plan(const ModelSpec& model, const ZeroSettings& zero, DeviceKind device,
            const Groups& groups)
     : groups_(groups),
+      flat_(device != DeviceKind::cpu),
       offload_{zero.offload_optimizer && device != DeviceKind::cpu,
                zero.offload_param && device != DeviceKind::cpu},
       bucket_elements_(choose_bucket(zero.reduce_bucket_size, device, groups.data.size)),
@@ -78,41 +80,97 @@ void Plan::plan_unit(const ModelSpec& model, std::size_t unit) {
 
 // Small parameters gather in a bucket. One that overflows it also ends its own last bucket, so that
 // a large gradient never waits for the next.
-void Plan::cut(const ModelSpec& model, const std::vector<std::size_t>& parameters) {
-  if (parameters.empty()) return;
-  const bool trainable = model.parameters[parameters.front()].trainable();
+void Plan::cut(const ModelSpec& model, std::vector<std::size_t> parameters) {
+  const auto type_of = [&](std::size_t index) { return model.parameters[index].type(); };
+  if (flat_) {
+    // The wider type is that of a few small tensors, for which the others should not wait.
+    std::ranges::stable_sort(parameters, {}, [&](std::size_t index) {
+      return std::tuple(size_of(type_of(index)), type_of(index), resident(index));
+    });
+  }
+  // A unit's weights are gathered as one flat tensor, and their owners must own their gradients.
+  const std::int64_t capacity = flat_ && groups_.weights ? INT64_MAX : bucket_elements_;
   std::vector<Span> spans;
-  std::int64_t room = bucket_elements_;
+  std::int64_t room = capacity;
+  const auto end_bucket = [&] {
+    if (!spans.empty()) add_bucket(model, spans);
+    spans.clear();
+    room = capacity;
+  };
   for (const std::size_t index : parameters) {
+    if (flat_ && !spans.empty() && type_of(spans.back().parameter) != type_of(index)) end_bucket();
     const std::int64_t elements = model.parameters[index].elements();
     for (std::int64_t offset = 0; offset < elements;) {
       const std::int64_t count = std::min(elements - offset, room);
       spans.push_back({index, offset, count});
       room -= round_up(count, kBlock);
-      if (room == 0 || offset > 0) {
-        assign_owners(spans, trainable);
-        spans.clear();
-        room = bucket_elements_;
-      }
+      if (room == 0 || offset > 0) end_bucket();
       offset += count;
     }
   }
-  if (!spans.empty()) assign_owners(spans, trainable);
+  end_bucket();
 }
 
-// Each rank gets a run of blocks. The odd ones go round, so no rank ends up with more than one
-// extra.
-void Plan::assign_owners(const std::vector<Span>& spans, bool trainable) {
+void Plan::add_bucket(const ModelSpec& model, std::span<const Span> spans) {
+  const ParameterSpec& first = model.parameters[spans.front().parameter];
+  Bucket bucket{{pieces_.size(), 0}, {flat_tensors_.size(), 0}};
+  std::int64_t share = 0;
+  if (flat_) {
+    // Resident weights are gathered at another time, and to another place.
+    const auto residents =
+        std::ranges::find_if(spans, [&](const Span& span) { return resident(span.parameter); });
+    share += share_equally({spans.begin(), residents}, first.type());
+    share += share_equally({residents, spans.end()}, first.type());
+  } else {
+    share = share_in_turn(spans, first.trainable());
+  }
+  if (!first.trainable()) return;
+
+  largest_share_ = std::max(largest_share_, std::min(share, bucket_elements_ / groups_.data.size));
+  bucket.pieces.last = pieces_.size();
+  bucket.flat_tensors.last = flat_tensors_.size();
+  for (const Span& span : spans) {
+    bucket.parameters.push_back(span.parameter);
+    bucket.elements += span.count;
+    extend(parameters_[span.parameter].buckets, buckets_.size());
+  }
+  buckets_.push_back(std::move(bucket));
+}
+
+// The odd blocks go round, so no rank ends up with more than one extra.
+std::int64_t Plan::share_in_turn(std::span<const Span> spans, bool trainable) {
   const int ranks = groups_.data.size;
-  std::int64_t blocks = 0;
-  for (const Span& span : spans) blocks += blocks_in(span.count);
+  const std::int64_t blocks = blocks_of(spans);
   std::int64_t& turn = turns_[trainable ? 1 : 0];
-  const auto share_of = [&](int rank) {
+  assign_owners(spans, [&](int rank) {
     const bool odd = (rank - turn + ranks) % ranks < blocks % ranks;
     return (blocks / ranks + (odd ? 1 : 0)) * kBlock;
-  };
+  });
+  turn = (turn + blocks) % ranks;
+  return divide_up(blocks, ranks) * kBlock;
+}
 
-  Bucket bucket{{pieces_.size(), 0}, {}, 0};
+// The last ranks' shards end in padding, or are nothing else.
+std::int64_t Plan::share_equally(std::span<const Span> spans, DType type) {
+  if (spans.empty()) return 0;
+  const std::int64_t blocks = blocks_of(spans);
+  const std::int64_t shard = divide_up(blocks, groups_.data.size) * kBlock;
+  const std::size_t first = pieces_.size();
+  assign_owners(spans, [&](int /*rank*/) { return shard; });
+  for (Piece& piece : std::span(pieces_).subspan(first)) {
+    piece.padding = round_up(piece.count, kBlock) - piece.count;
+  }
+  pieces_.back().padding += shard * groups_.data.size - blocks * kBlock;
+  for (const Span& span : spans) {
+    extend(parameters_[span.parameter].flat_tensors, flat_tensors_.size());
+  }
+  flat_tensors_.push_back({{first, pieces_.size()}, type, shard});
+  return shard;
+}
+
+// Each rank gets a run of blocks.
+template <class ShareOf>
+void Plan::assign_owners(std::span<const Span> spans, const ShareOf& share_of) {
   int owner = 0;
   std::int64_t room = share_of(owner);
   for (const Span& span : spans) {
@@ -123,16 +181,13 @@ void Plan::assign_owners(const std::vector<Span>& spans, bool trainable) {
       room -= round_up(count, kBlock);
       done += count;
     }
-    bucket.parameters.push_back(span.parameter);
-    bucket.elements += span.count;
   }
-  turn = (turn + blocks) % ranks;
+}
 
-  if (!trainable) return;
-  largest_share_ = std::max(largest_share_, divide_up(blocks, ranks) * kBlock);
-  bucket.pieces.last = pieces_.size();
-  for (const Span& span : spans) extend(parameters_[span.parameter].buckets, buckets_.size());
-  buckets_.push_back(std::move(bucket));
+std::int64_t Plan::blocks_of(std::span<const Span> spans) {
+  std::int64_t blocks = 0;
+  for (const Span& span : spans) blocks += blocks_in(span.count);
+  return blocks;
 }
 
 void Plan::add_piece(const Piece& piece) {

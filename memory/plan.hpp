@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "base/groups.hpp"
@@ -35,13 +36,24 @@ struct Piece {
   std::int64_t offset;
   std::int64_t count;
   int owner;
+  /// The elements between it and the next piece of a flat tensor, or that tensor's end.
+  std::int64_t padding = 0;
 
   std::int64_t end() const { return offset + count; }
 };
 
-/// The pieces of one reduce-scatter, shared evenly among the ranks. It never spans two units.
+/// Pieces of one type that lie end to end with their padding, as an equal shard for each rank in
+/// rank order. That is what NCCL gathers in one call, so only a GPU's plan has them.
+struct FlatTensor {
+  IndexRange pieces;
+  DType type;
+  std::int64_t shard;  ///< In elements.
+};
+
+/// The pieces of one reduction, shared evenly among the ranks. It never spans two units.
 struct Bucket {
   IndexRange pieces;
+  IndexRange flat_tensors;
   std::vector<std::size_t> parameters;
   std::int64_t elements = 0;
 };
@@ -60,18 +72,23 @@ class Plan {
   const Groups& groups() const { return groups_; }
   const Offload& offload() const { return offload_; }
   std::int64_t bucket_elements() const { return bucket_elements_; }
-  /// The most that one rank owns of one bucket, in the elements of whole blocks.
+  /// The most of one rank's elements, in whole blocks, that a reduction needs buffers for. At stage
+  /// 3 on a GPU a bucket is a whole unit, and goes through them in several rounds.
   std::int64_t largest_share() const { return largest_share_; }
 
   const std::vector<Piece>& pieces() const { return pieces_; }
   /// In the order of reduction: the reverse of the model's. Only trainable parameters that the
   /// ranks share are in buckets.
   const std::vector<Bucket>& buckets() const { return buckets_; }
+  const std::vector<FlatTensor>& flat_tensors() const { return flat_tensors_; }
   /// In the order of their elements.
   IndexRange pieces_of(std::size_t parameter) const { return parameters_[parameter].pieces; }
   /// Those that have any of `count` elements from `first` on.
   IndexRange pieces_of(std::size_t parameter, std::int64_t first, std::int64_t count) const;
   IndexRange buckets_of(std::size_t parameter) const { return parameters_[parameter].buckets; }
+  IndexRange flat_tensors_of(std::size_t parameter) const {
+    return parameters_[parameter].flat_tensors;
+  }
 
   /// Whether this rank has all of the parameter's weights at all times.
   bool resident(std::size_t parameter) const { return parameters_[parameter].resident; }
@@ -84,6 +101,7 @@ class Plan {
   struct ParameterPlan {
     IndexRange pieces;
     IndexRange buckets;
+    IndexRange flat_tensors;
     bool resident = true;
   };
   struct Span {
@@ -94,16 +112,24 @@ class Plan {
 
   void choose_residents(const ModelSpec& model, const ZeroSettings& zero);
   void plan_unit(const ModelSpec& model, std::size_t unit);
-  void cut(const ModelSpec& model, const std::vector<std::size_t>& parameters);
-  void assign_owners(const std::vector<Span>& spans, bool trainable);
+  void cut(const ModelSpec& model, std::vector<std::size_t> parameters);
+  void add_bucket(const ModelSpec& model, std::span<const Span> spans);
+  // Each gives the spans their owners, and returns the most elements that one of them got.
+  std::int64_t share_in_turn(std::span<const Span> spans, bool trainable);
+  std::int64_t share_equally(std::span<const Span> spans, DType type);
+  template <class ShareOf>
+  void assign_owners(std::span<const Span> spans, const ShareOf& share_of);
+  static std::int64_t blocks_of(std::span<const Span> spans);
   void add_piece(const Piece& piece);
 
   Groups groups_;
+  bool flat_;
   Offload offload_;
   std::int64_t bucket_elements_;
   std::int64_t largest_share_ = 0;
   std::vector<Piece> pieces_;
   std::vector<Bucket> buckets_;
+  std::vector<FlatTensor> flat_tensors_;
   std::vector<ParameterPlan> parameters_;
   // Who gets the next odd block, of frozen and of trainable parameters.
   std::int64_t turns_[2] = {0, 0};

@@ -38,6 +38,8 @@ class Optimizer {
   /// Collective. The gradient is the sum times `gradient_factor`, and the sums are spent
   /// afterwards.
   void update(double gradient_factor, std::span<const std::size_t> parameters, Stream stream);
+  /// Null unless the rule is Muon.
+  Orthogonalizer* orthogonalizer() { return orthogonalizer_ ? &*orthogonalizer_ : nullptr; }
 
   Counters counters;
 

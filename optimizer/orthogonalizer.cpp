@@ -69,7 +69,7 @@ Orthogonalizer::Orthogonalizer(const OptimizerParts& parts) : parts_(parts) {
     return muon_takes(parameter) && MatrixShape(parameter).sliced;
   };
   if (tensor.size > 1 && std::ranges::any_of(parts.model.parameters, sliced)) {
-    tensor_group_ = &parts.connections.communicator(tensor);
+    tensor_group_ = &parts.connections.reducer(tensor);
   }
 }
 
@@ -119,37 +119,50 @@ double Orthogonalizer::step_scale(std::size_t parameter) const {
 }
 
 void Orthogonalizer::run_round(std::span<const Matrix> round, Stream stream) {
-  const Plan& plan = parts_.plan;
-  const int rank = plan.groups().data.rank;
-  Communicator& communicator = parts_.connections.communicator(plan.groups().data);
-  const auto list_pieces = [&](const auto& describe) {
-    std::vector<GatherPiece> pieces;
-    for (int worker = 0; worker < std::ssize(round); ++worker) {
-      for (const std::size_t index : plan.pieces_of(round[worker].parameter)) {
-        pieces.push_back(describe(worker, plan.pieces()[index], parts_.state.sum(index)));
-      }
-    }
-    return pieces;
-  };
+  const int rank = parts_.plan.groups().data.rank;
+  Communicator& communicator = parts_.connections.communicator(parts_.plan.groups().data);
   const std::string& name = parts_.model.parameters[round.front().parameter].name;
+  std::vector<GatherPiece> pieces = pieces_for_workers(round);
+  communicator.all_gather(fmt::format("Muon's gather of matrices (from '{}')", name), pieces,
+                          stream);
 
-  const auto to_worker = [&](int worker, const Piece& piece, const void* sum) {
-    void* destination = worker == rank ? values_ + piece.offset : nullptr;
-    return GatherPiece{piece.owner, DType::f32, piece.count, destination, sum, DType::f32};
-  };
-  communicator.all_gather(fmt::format("Muon's gather of matrices (from '{}')", name),
-                          list_pieces(to_worker), stream);
+  const float* result = rank < std::ssize(round) ? iterate(round[rank], stream) : nullptr;
 
-  const bool working = rank < std::ssize(round);
-  const float* result = working ? iterate(round[rank], stream) : nullptr;
-
-  const auto to_holders = [&](int worker, const Piece& piece, void* sum) {
-    const void* source = worker == rank ? result + piece.offset : nullptr;
-    void* destination = plan.holds_state(piece) ? sum : nullptr;
-    return GatherPiece{worker, DType::f32, piece.count, destination, source, DType::f32};
-  };
+  // Each piece goes back the way that it came, or to every rank if all keep the state.
+  for (GatherPiece& piece : pieces) {
+    const int holder = parts_.plan.groups().state ? piece.owner : kEveryone;
+    void* sum = holder == rank || holder == kEveryone ? const_cast<void*>(piece.source) : nullptr;
+    const float* part = piece.receiver == rank
+                            ? result + (static_cast<float*>(piece.destination) - values_)
+                            : nullptr;
+    piece = {piece.receiver, DType::f32, piece.count, sum, part, DType::f32, holder};
+  }
+  // A host's pieces then lie together, and travel as one message.
+  std::ranges::stable_sort(pieces, {}, &GatherPiece::receiver);
   communicator.all_gather(fmt::format("Muon's return of matrices (from '{}')", name),
-                          list_pieces(to_holders), stream);
+                          std::move(pieces), stream);
+}
+
+std::vector<GatherPiece> Orthogonalizer::pieces_for_workers(std::span<const Matrix> round) const {
+  const Plan& plan = parts_.plan;
+  std::vector<GatherPiece> pieces;
+  for (int worker = 0; worker < std::ssize(round); ++worker) {
+    const auto add = [&](int owner, std::size_t index, std::int64_t count) {
+      void* to =
+          worker == plan.groups().data.rank ? values_ + plan.pieces()[index].offset : nullptr;
+      pieces.push_back({owner, DType::f32, count, to, parts_.state.sum(index), DType::f32, worker});
+    };
+    const std::size_t parameter = round[worker].parameter;
+    if (!plan.groups().state) {
+      // The worker has the whole matrix already.
+      add(worker, plan.pieces_of(parameter).first, parts_.model.parameters[parameter].elements());
+      continue;
+    }
+    for (const std::size_t index : plan.pieces_of(parameter)) {
+      add(plan.pieces()[index].owner, index, plan.pieces()[index].count);
+    }
+  }
+  return pieces;
 }
 
 void Orthogonalizer::run_alone(const Matrix& matrix, Stream stream) {

@@ -22,7 +22,7 @@ Backend make_backend(const BackendOptions& options) {
   const auto timeline = std::make_shared<Timeline>();
   return {std::move(device), std::make_unique<CpuKernels>(cpu, options.threads),
           std::make_unique<CpuUpdateKernels>(cpu, options.threads),
-          [&cpu, timeline](std::shared_ptr<Transport> transport) {
+          [&cpu, timeline](std::shared_ptr<Transport> transport, const auto& /*log*/) {
             return std::make_unique<CpuCommunicator>(cpu, std::move(transport), timeline.get());
           },
           timeline};

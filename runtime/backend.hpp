@@ -27,6 +27,9 @@ struct Streams {
     device.synchronize(reduce);
     device.synchronize(gather);
   }
+  /// For a reduction's part between hosts. A GPU's links take that in turn with the gathers anyway,
+  /// so on their stream it holds up nothing more, and the next reduction can start beside it.
+  Stream network() const { return device.is_host() ? reduce : gather; }
 
   Device& device;
   Stream reduce = device.create_stream("reduce");  ///< The update's too.

@@ -31,6 +31,11 @@ Job agree_on_job(Transport& everyone, const Config& config, const Model& declare
   return {std::move(settings), std::move(model), everyone};
 }
 
+World callers_world(Connections& connections, const RankGroup& group) {
+  std::shared_ptr<Transport> own = connections.everyone().subgroup(group.job_ranks());
+  return WorldState::wrap(std::move(own), connections.new_log(group));
+}
+
 }  // namespace
 
 Engine Runtime::start(const World& world, const Config& config, const Model& model,
@@ -72,11 +77,14 @@ Runtime::Runtime(Job agreed, const std::shared_ptr<Transport>& everyone, Backend
       log(options.log, everyone->rank()),
       backend(std::move(opened)),
       streams{device()},
-      connections(everyone, backend.connect),
+      // Never the caller's memory, which other processes might be unable to map.
+      connections(everyone, backend.connect,
+                  ledger.account("inboxes", std::bind_front(&Device::allocate, &device())),
+                  !device().is_host() && !job.settings.check_collectives),
       allocator(make_allocator(job, options, ledger, device(),
                                connections.communicator(job.groups.data), *everyone)),
-      data_world(WorldState::wrap(everyone->split(job.groups.data.first, 0))),
-      tensor_world(WorldState::wrap(everyone->split(job.groups.tensor.first, 0))),
+      data_world(callers_world(connections, job.groups.data)),
+      tensor_world(callers_world(connections, job.groups.tensor)),
       profiler({job, streams, log, *everyone, ledger, timeline()}, planned_bytes),
       state(job.model, job.plan, device(), state_options(job.settings, job.on_one_cpu_host),
             streams.reduce),
@@ -90,7 +98,7 @@ Runtime::Runtime(Job agreed, const std::shared_ptr<Transport>& everyone, Backend
       optimizer({job.settings, job.model, job.plan, state, device(), *backend.kernels,
                  *backend.updates, connections}),
       loss_scaler(job.settings.fp16, job.settings.dtype == DType::f16),
-      step({job, streams, *everyone, timeline(), clock, failure, scopes, pass, sums, optimizer,
+      step({job, streams, connections, timeline(), clock, failure, scopes, pass, sums, optimizer,
             loss_scaler, gatherer}),
       whole_tensors({job, streams, connections, failure, state, sums, gatherer, step}),
       training_log(job, log, loss_scaler) {}

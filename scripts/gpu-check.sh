@@ -122,12 +122,14 @@ passes() {
 }
 cuda_cases() { passes "$build/tests/cuda/cuda_tests" "$1"; }
 
-# on_ranks N COMMAND...   With one GPU, each rank tells NCCL that it is on a host of its own.
+# on_ranks N COMMAND...   With too few GPUs all take the first, and each tells NCCL that it is on a
+# host of its own.
 on_ranks() {
   local command=("${@:2}")
   if (($1 > gpus && gpus > 0)); then
+    local visible=${CUDA_VISIBLE_DEVICES:-0}
     # shellcheck disable=SC2016
-    command=(env NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1
+    command=(env NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 "CUDA_VISIBLE_DEVICES=${visible%%,*}"
              bash -c 'NCCL_HOSTID=rank$ZERORT_RANK exec "$@"' - "${command[@]}")
   fi
   "$build/bin/zerort" launch -n "$1" "${command[@]}"
@@ -287,8 +289,8 @@ part_bits() {
   check "memory, streams and threads" 30 cuda_cases 'on a GPU any thread*,on a GPU host memory*'
   check "every kernel: the CPU's bits" 60 cuda_cases 'on a GPU every kernel*'
   check "training at each stage and offload: the CPU's bits" 60 cuda_cases 'on a GPU training*'
-  check "the peer kernels, playing three ranks" 30 cuda_cases 'on a GPU the peer kernels*'
-  check "NCCL on one rank: sum, ncclAvg, pre-multiplied, transfers" 60 cuda_cases '[gpu][nccl]'
+  check "the peer kernel, playing three ranks" 30 cuda_cases 'on a GPU the peer kernels*'
+  check "NCCL on one rank: each sum, all-gather and transfers" 60 cuda_cases '[gpu][nccl]'
   on_device "replay: the CPU's bits" 30 replay_alike 1
   on_device "replay with offload: the CPU's bits" 30 replay_alike 1 \
     --set zero_optimization.offload_optimizer.device=cpu \
@@ -296,17 +298,19 @@ part_bits() {
   check "Muon in BF16: the CPU's values" 30 cuda_cases '[gpu][cublas]'
   on_device "Muon on three shapes: the CPU's values" 30 ranks_check 1 muon
   on_gpu "cuda_mlp learns" 30 mlp_learns
-  check "the simulated GPU" 120 cuda_cases '~[gpu]~[no-gpu]'
+  check "the simulated GPU" 120 cuda_cases '~[gpu]~[no-gpu]~*on 64 ranks'
 }
 
 part_ranks() {
   check build 400 build_targets cuda_tests zerort_cli replay || return
   on_gpu "CUDA IPC between two processes: the CPU's bits" 45 ranks_check 2 ipc
   on_gpu "world_from_nccl on one rank" 30 ranks_check 1 world_from_nccl
-  ((gpus != 1)) || row "(The two ranks below share the GPU, which NCCL does not support.)" ""
+  ((gpus == 0 || gpus >= 4)) || row "(Ranks that outnumber the GPUs share one, which NCCL does not support.)" ""
   on_device "replay on two ranks: the CPU's bits" 60 replay_alike 2
   on_device "native and ncclAvg on two ranks" 100 ranks_check 2 native
   on_device "Muon on two ranks: the CPU's values" 60 ranks_check 2 muon
+  on_device "hierarchical on two hosts of two: the CPU's bits" 120 ranks_check 4 hierarchical
+  on_device "ranks out of step: named, and NCCL aborted" 60 ranks_check 2 out_of_step
   on_gpu "world_from_nccl on two ranks" 45 ranks_check 2 world_from_nccl
   if ((gpus > 1)); then
     check "collectives on two GPUs: the CPU's bits" 60 cuda_cases '[gpu][ranks]'

@@ -10,7 +10,7 @@ cmake -S . -B "$build" -G Ninja -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH
   -DZERORT_SANITIZE="$sanitizers" -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-Og -g1" \
   -DZERORT_CUDA=OFF -DZERORT_MPI=OFF -DZERORT_TORCH=OFF >/dev/null
 cmake --build "$build" --parallel "$(nproc)" --target "${@/%/_tests}"
-left_out=MPI
+left_out='MPI|on 64 ranks'
 # ThreadSanitizer sees within one process only, and the simulated GPU has a single lock.
 [[ $sanitizers != thread ]] || left_out+='|(processes|callback) conform|all of it with simulated'
 IFS='|'

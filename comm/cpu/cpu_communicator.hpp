@@ -19,6 +19,9 @@ class CpuCommunicator final : public Communicator {
   void all_gather(Tag tag, std::vector<GatherPiece> pieces, Stream stream) override;
   void all_reduce(Tag tag, void* values, DType type, std::int64_t count, Stream stream) override;
   void reduce_natively(Tag tag, const NativeReduce& reduce, Stream stream) override;
+  std::unique_ptr<Reducer> reducer_for(std::shared_ptr<Transport> part) override {
+    return std::make_unique<CpuCommunicator>(device_, std::move(part), timeline_);
+  }
   Buffer allocate_peer_visible(std::int64_t bytes, const Allocate& plain) override;
   Buffer allocate_per_host(std::int64_t bytes, const Allocate& plain) override;
   void cancel() noexcept override { transport_->cancel(); }

@@ -243,6 +243,8 @@ void cpu::convert_with(Stores stores, const ConvertTask& task, std::int64_t begi
   if (task.from_type != task.to_type || task.scale != 1) {
     const ConvertTask part{from, task.from_type, to, task.to_type, count, task.scale};
     HWY_DYNAMIC_DISPATCH(convert_all)(part, stores);
+  } else if (from == nullptr) {
+    std::memset(to, 0, bytes_of(task.to_type, count));
   } else if (from != to) {
     std::memcpy(to, from, bytes_of(task.to_type, count));
   }

@@ -4,9 +4,8 @@
 namespace zerort {
 namespace gpu {
 
-template <class Slice>
 __global__ void __launch_bounds__(kTeamWarps* kLanes, 1)
-    run_shot(const __grid_constant__ Shot<Slice> shot) {
+    run_shot(const __grid_constant__ Shot shot) {
   const CudaTeam team{static_cast<int>(blockIdx.x)};
   shot.send(team);
   shot.receive(team);
@@ -14,7 +13,11 @@ __global__ void __launch_bounds__(kTeamWarps* kLanes, 1)
 
 }  // namespace gpu
 
-void CudaKernels::launch(const gpu::SumKernel& kernel, Stream stream) {
+void CudaKernels::launch(const gpu::SumKernel<1>& kernel, Stream stream) {
+  gpu::launch_blocks(device_, kernel, stream);
+}
+
+void CudaKernels::launch(const gpu::SumKernel<gpu::kTermsInFlight>& kernel, Stream stream) {
   gpu::launch_blocks(device_, kernel, stream);
 }
 
@@ -26,14 +29,8 @@ void CudaKernels::launch(const gpu::ExactSumKernel& kernel, Stream stream) {
   gpu::launch_blocks(device_, kernel, stream);
 }
 
-void CudaKernels::launch(const gpu::Shot<gpu::ReduceSlice>& shot, Stream stream) {
-  gpu::launch_grid(device_, gpu::run_shot<gpu::ReduceSlice>, shot, shot.teams(), gpu::kTeamWarps,
-                   stream);
-}
-
-void CudaKernels::launch(const gpu::Shot<gpu::GatherSlice>& shot, Stream stream) {
-  gpu::launch_grid(device_, gpu::run_shot<gpu::GatherSlice>, shot, shot.teams(), gpu::kTeamWarps,
-                   stream);
+void CudaKernels::launch(const gpu::Shot& shot, Stream stream) {
+  gpu::launch_grid(device_, gpu::run_shot, shot, shot.teams(), gpu::kTeamWarps, stream);
 }
 
 }  // namespace zerort

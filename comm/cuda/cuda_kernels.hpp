@@ -9,11 +9,11 @@ class CudaKernels final : public GpuKernels {
  public:
   explicit CudaKernels(const CudaDevice& device) : device_(device) {}
 
-  void launch(const gpu::SumKernel& kernel, Stream stream) override;
+  void launch(const gpu::SumKernel<1>& kernel, Stream stream) override;
+  void launch(const gpu::SumKernel<gpu::kTermsInFlight>& kernel, Stream stream) override;
   void launch(const gpu::ConvertKernel& kernel, Stream stream) override;
   void launch(const gpu::ExactSumKernel& kernel, Stream stream) override;
-  void launch(const gpu::Shot<gpu::ReduceSlice>& shot, Stream stream) override;
-  void launch(const gpu::Shot<gpu::GatherSlice>& shot, Stream stream) override;
+  void launch(const gpu::Shot& shot, Stream stream) override;
 
  private:
   const CudaDevice& device_;

@@ -9,11 +9,10 @@
 #include <tuple>
 
 #include "comm/consensus.hpp"
+#include "comm/cuda/peer_kernels.hpp"
 
 namespace zerort {
 namespace {
-
-constexpr std::int64_t kPeerInboxBytes = 16 << 20;
 
 struct WindowOffer {
   bool made = false;
@@ -71,22 +70,21 @@ struct Mapping {
 
 }  // namespace
 
-std::optional<PeerWindows> map_peer_windows(CudaDevice& device, Transport& transport) {
+std::vector<Buffer> map_peer_windows(CudaDevice& device, Transport& transport, std::int64_t bytes,
+                                     const Allocate& allocate) {
   const int ranks = transport.size();
-  if (ranks > gpu::kMostPeers || transport.spans_hosts()) return std::nullopt;
   const Tag tag = "the mapping of the GPUs' memory";
   const Consensus consensus(transport);
   const CurrentGpu current(device.ordinal());
   const auto mapping = std::make_shared<Mapping>(ranks, transport.allocate_per_host(kAlignment));
   if (transport.rank() == 0) mapping->closed() = 0;
   Buffer& own = *mapping->own;
-  PeerWindows windows{{}, mailbox_bytes(kPeerInboxBytes, ranks)};
 
   WindowOffer offer{.process = getpid()};
   consensus.together(tag, [&] {
     const char* wanted = std::getenv("ZERORT_PEER_MEMORY");
     if (wanted != nullptr && std::string_view(wanted) == "0") return;
-    own = allocate_inboxes(device, gpu::Peers::window_bytes(windows.mailbox_bytes, ranks));
+    own = allocate(bytes);
     device.zero(own.data(), gpu::Peers::kFlagBytes, {});
     device.synchronize({});
     offer.made =
@@ -94,17 +92,18 @@ std::optional<PeerWindows> map_peer_windows(CudaDevice& device, Transport& trans
         cudaIpcGetMemHandle(&offer.handle, own.data()) == cudaSuccess;
   });
   const std::vector<WindowOffer> offers = consensus.gather(tag, offer);
-  if (!std::ranges::all_of(offers, &WindowOffer::made)) return std::nullopt;
+  if (!std::ranges::all_of(offers, &WindowOffer::made)) return {};
 
+  std::vector<Buffer> windows;
   for (int peer = 0; peer < ranks; ++peer) {
     const Buffer& window =
         peer == transport.rank()
             ? own
             : mapping->opened.emplace_back(open_window(device.ordinal(), offers[peer]));
-    windows.of_rank.push_back({{mapping, window.data()}});
+    windows.push_back({{mapping, window.data()}});
   }
-  const int mapped = std::ranges::all_of(windows.of_rank, &Buffer::data) ? 1 : 0;
-  if (std::ranges::min(consensus.gather(tag, mapped)) == 0) return std::nullopt;
+  const int mapped = std::ranges::all_of(windows, &Buffer::data) ? 1 : 0;
+  if (std::ranges::min(consensus.gather(tag, mapped)) == 0) return {};
   return windows;
 }
 

@@ -1,14 +1,15 @@
 #pragma once
 
-#include <optional>
+#include <vector>
 
-#include "comm/cuda/routes.hpp"
+#include "comm/transport.hpp"
 #include "device/cuda/cuda_device.hpp"
 
 namespace zerort {
 
-/// Collective. Maps every rank's window through CUDA IPC. Nothing on all ranks if any cannot:
-/// across hosts, without peer access, between threads of one process, or with ZERORT_PEER_MEMORY=0.
-std::optional<PeerWindows> map_peer_windows(CudaDevice& device, Transport& transport);
+/// Fabric::map_windows through CUDA IPC. It gives none without NVLink, between threads of one
+/// process, or with ZERORT_PEER_MEMORY=0.
+std::vector<Buffer> map_peer_windows(CudaDevice& device, Transport& transport, std::int64_t bytes,
+                                     const Allocate& allocate);
 
 }  // namespace zerort

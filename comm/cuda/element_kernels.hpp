@@ -50,20 +50,60 @@ ZERORT_KERNEL void fold_block(Terms& terms, double* result) {
   });
 }
 
-/// Adds every rank's terms to `total`, in rank order. `read(address)` loads one rank's.
-template <class T, class Read>
-ZERORT_KERNEL void add_terms(Octet<T>& total, const ReduceSlice& slice, const Inbox& inbox,
-                             const Read& read) {
-  for (int rank = 0; rank < inbox.ranks; ++rank) {
-    const void* source = rank == inbox.rank ? slice.source : inbox.mailbox(rank) + slice.staged_at;
-    if (source == nullptr) continue;
-    const Octet<T> terms = read(source);
+/// A host's ranks. Their FP32 terms take 64 of a thread's registers.
+inline constexpr int kTermsInFlight = 8;
+
+ZERORT_KERNEL const void* terms_of(int rank, const ReduceSlice& slice, const Inbox& inbox) {
+  return rank == inbox.rank ? slice.source : inbox.mailbox(rank) + slice.staged_at;
+}
+
+template <class T, class Term>
+ZERORT_KERNEL void add_octet(Octet<T>& total, const Octet<Term>& terms) {
+  ZERORT_UNROLL
+  for (int i = 0; i < kOctet; ++i) total.at[i] += static_cast<T>(terms.at[i]);
+}
+
+/// An octet as it lies in memory. The compiler would unpack 16-bit values as each load arrives.
+template <class Term>
+struct [[gnu::may_alias]] alignas(Octet<Term>) Words {
+  std::uint32_t at[sizeof(Octet<Term>) / 4];
+};
+
+/// A load's latency is paid where its value is first used, so `InFlight` ranks' terms are asked for
+/// before any is added. They must all be there, whole and aligned.
+template <int InFlight, class Term, class T>
+ZERORT_KERNEL void add_in_flights(Octet<T>& total, const ReduceSlice& slice, const Inbox& inbox,
+                                  std::int64_t octet) {
+  for (int first = 0; first < inbox.ranks; first += InFlight) {
+    Words<Term> terms[InFlight]{};
     ZERORT_UNROLL
-    for (int i = 0; i < kOctet; ++i) total.at[i] += terms.at[i];
+    for (int i = 0; i < InFlight; ++i) {
+      const auto* octets = static_cast<const Words<Term>*>(terms_of(first + i, slice, inbox));
+      if (first + i < inbox.ranks) terms[i] = octets[octet];
+    }
+    ZERORT_UNROLL
+    for (int i = 0; i < InFlight; ++i) {
+      if (first + i < inbox.ranks) add_octet(total, std::bit_cast<Octet<Term>>(terms[i]));
+    }
   }
 }
 
-template <class Warp>
+/// Adds every rank's terms to `total`, in rank order.
+template <int InFlight, class Term, class T>
+ZERORT_KERNEL void add_terms(Octet<T>& total, const ReduceSlice& slice, const Inbox& inbox,
+                             Place place) {
+  // Mailboxes are aligned, which the caller's own buffer need not be.
+  const auto* own = static_cast<const Term*>(slice.source);
+  if (InFlight > 1 && own != nullptr && place.is_octet(own + place.first)) {
+    return add_in_flights<InFlight, Term>(total, slice, inbox, place.first / kOctet);
+  }
+  for (int rank = 0; rank < inbox.ranks; ++rank) {
+    const void* terms = terms_of(rank, slice, inbox);
+    if (terms != nullptr) add_octet(total, load<Term>(terms, place));
+  }
+}
+
+template <class Warp, int InFlight>
 ZERORT_KERNEL void add_floats(const ReduceSlice& slice, const Inbox& inbox, std::int64_t block) {
   const Sum& sum = slice.sum;
   const bool changes = sum.replace || slice.source != nullptr || inbox.ranks > 1;
@@ -72,8 +112,9 @@ ZERORT_KERNEL void add_floats(const ReduceSlice& slice, const Inbox& inbox, std:
     const Place place(block, lane, slice.count);
     Octet<float> total{};
     if (sum.values != nullptr && !sum.replace) total = load_floats(sum.values, sum.type, place);
-    add_terms(total, slice, inbox,
-              [&](const void* terms) { return load_floats(terms, slice.type, place); });
+    if (slice.type == DType::f32) add_terms<InFlight, float>(total, slice, inbox, place);
+    if (slice.type == DType::bf16) add_terms<InFlight, BFloat16>(total, slice, inbox, place);
+    if (slice.type == DType::f16) add_terms<InFlight, Float16>(total, slice, inbox, place);
     if (sum.values != nullptr && changes) store_floats(total, sum.values, sum.type, place);
     totals[lane] = total;
   });
@@ -88,20 +129,21 @@ ZERORT_KERNEL void add_floats(const ReduceSlice& slice, const Inbox& inbox, std:
   fold_block<Warp>(squares, sum.squares + block);
 }
 
+/// Only counts and the like have these types, so they are added one rank at a time.
 template <class Warp, class T>
 ZERORT_KERNEL void add_plainly(const ReduceSlice& slice, const Inbox& inbox, std::int64_t block) {
   Warp::each([&](int lane) {
     const Place place(block, lane, slice.count);
     Octet<T> total{};
     if (!slice.sum.replace) total = load<T>(slice.sum.values, place);
-    add_terms(total, slice, inbox, [&](const void* terms) { return load<T>(terms, place); });
+    add_terms<1, T>(total, slice, inbox, place);
     store(total, slice.sum.values, place);
   });
 }
 
-template <class Warp>
+template <class Warp, int InFlight>
 ZERORT_KERNEL void add_block(const ReduceSlice& slice, const Inbox& inbox, std::int64_t block) {
-  if (is_parameter_type(slice.type)) return add_floats<Warp>(slice, inbox, block);
+  if (is_parameter_type(slice.type)) return add_floats<Warp, InFlight>(slice, inbox, block);
   if (slice.type == DType::f64) return add_plainly<Warp, double>(slice, inbox, block);
   // Integers are added as unsigned, which wraps where signed would be undefined.
   if (slice.type == DType::i64) return add_plainly<Warp, std::uint64_t>(slice, inbox, block);
@@ -137,7 +179,9 @@ ZERORT_KERNEL void convert_block(const ConvertTask& task, std::int64_t block) {
   });
 }
 
-/// Adds this rank's terms and those in its inbox, and takes the squares while it has the sum.
+/// Adds this rank's terms and those in its inbox, and takes the squares while it has the sum. A
+/// rank alone has one term in flight, which leaves registers for more warps.
+template <int InFlight>
 struct SumKernel {
   Batch<ReduceSlice> batch;
   Inbox inbox;
@@ -146,18 +190,37 @@ struct SumKernel {
   template <class Warp>
   ZERORT_KERNEL void run(std::int64_t block) const {
     const ReduceSlice& slice = batch.find(block);
-    add_block<Warp>(slice, inbox, block);
+    add_block<Warp, InFlight>(slice, inbox, block);
   }
 };
 
+/// ConvertTasks that differ only in evenly spaced addresses. Packing a tensor's pieces for their
+/// owners is then one task, however many ranks there are.
+struct ConvertRows {
+  const void* from;
+  void* to;
+  std::int64_t count;        ///< Of all the rows, each in whole blocks.
+  std::int64_t length;       ///< Of one.
+  std::int32_t from_stride;  ///< In bytes.
+  std::int32_t to_stride;
+  float scale;
+  DType from_type;
+  DType to_type;
+};
+
 struct ConvertKernel {
-  Batch<ConvertTask> batch;
+  Batch<ConvertRows> batch;
 
   ZERORT_ARITHMETIC std::int64_t blocks() const { return batch.blocks(); }
   template <class Warp>
   ZERORT_KERNEL void run(std::int64_t block) const {
-    const ConvertTask& task = batch.find(block);
-    convert_block<Warp>(task, block);
+    const ConvertRows& rows = batch.find(block);
+    const std::int64_t row_blocks = blocks_in(rows.length);
+    const std::int64_t row = block < row_blocks ? 0 : block / row_blocks;
+    convert_block<Warp>({static_cast<const std::byte*>(rows.from) + row * rows.from_stride,
+                         rows.from_type, static_cast<std::byte*>(rows.to) + row * rows.to_stride,
+                         rows.to_type, rows.length, rows.scale},
+                        block - row * row_blocks);
   }
 };
 

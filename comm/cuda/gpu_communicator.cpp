@@ -2,135 +2,109 @@
 
 #include <utility>
 
-#include "base/fail.hpp"
-#include "comm/consensus.hpp"
-
 namespace zerort {
 namespace {
 
 /// One shot sends everything to every peer: one meeting fewer, and N/2 times the bytes.
 constexpr std::int64_t kGpuOneShotBytes = 1 << 20;
-/// Beyond this, the copy out of the inbox costs more than NCCL's slower start.
-constexpr std::int64_t kPeerGatherBytes = 8 << 20;
 
 }  // namespace
 
 GpuCommunicator::GpuCommunicator(Gpu& device, GpuKernels& kernels,
-                                 std::shared_ptr<Transport> transport, Fabric fabric)
-    : device_(device),
-      kernels_(kernels),
-      transport_(std::move(transport)),
-      links_(std::move(fabric.links)) {
-  if (transport_->size() == 1) return;
-  const int rank = transport_->rank();
-  Consensus(*transport_).together("the start of the GPUs' collectives", [&] {
-    by_links_.emplace(device, kernels, *links_, rank, transport_->size(), fabric.inbox_bytes);
-    if (fabric.windows) by_peers_.emplace(device, kernels, std::move(*fabric.windows), rank);
-    watchdog_.emplace(device, *links_, *transport_);
-  });
-}
+                                 const std::shared_ptr<Transport>& transport,
+                                 std::shared_ptr<CollectiveLog> log, Fabric fabric)
+    : kernels_(kernels),
+      fabric_(std::move(fabric)),
+      rank_(transport->rank()),
+      ranks_(transport->size()),
+      sequence_(std::make_shared<Sequence>(
+          device, transport, ranks_ > 1 ? fabric_.open_links(transport) : nullptr, std::move(log))),
+      reducer_(sequence_, kernels, transport, fabric_) {}
 
-// The watchdog is still there to bound this wait. Afterwards no peer has anything left to write
-// here, since its flag is the last thing that it writes in a round.
-GpuCommunicator::~GpuCommunicator() {
-  if (watchdog_) device_.shut_down();
-}
-
-// What the GPU has been given is left to finish, since the peers have it too. To tell them sooner
-// that this rank is leaving would start their watchdogs' clocks while it is still at work.
+// What the GPU has been given is left to finish, since the peers are likely to have it too. To tell
+// them sooner that this rank is leaving would start their watchdogs' clocks while it is at work.
 void GpuCommunicator::cancel() noexcept {
-  device_.shut_down();
-  transport_->cancel();
+  sequence_->device().shut_down();
+  sequence_->transport().cancel();
 }
 
 void GpuCommunicator::reduce_scatter(Tag tag, std::vector<ReducePiece> pieces, Stream stream) {
-  const std::uint64_t signature = signature_of(tag, pieces);
-  issue(std::move(tag), signature, stream, [&] { reduce(pieces, stream); });
+  issue(tag, stream, [&] { reducer_.reduce(pieces, stream); });
 }
 
 void GpuCommunicator::all_gather(Tag tag, std::vector<GatherPiece> pieces, Stream stream) {
-  const std::uint64_t signature = signature_of(tag, pieces);
-  issue(std::move(tag), signature, stream, [&] { gather(pieces, stream); });
+  using enum Transfer::Kind;
+  std::vector<Transfer> transfers;
+  for (const GatherPiece& piece : pieces) {
+    const std::int64_t bytes = bytes_of(piece.type, piece.count);
+    if (piece.receiver == kEveryone) {
+      transfers.push_back({broadcast, piece.owner, piece.destination, bytes});
+    } else if (piece.owner == rank_ && piece.receiver != rank_) {
+      transfers.push_back({send, piece.receiver, const_cast<void*>(piece.source), bytes});
+    } else if (piece.owner != rank_ && piece.receiver == rank_) {
+      transfers.push_back({receive, piece.owner, piece.destination, bytes});
+    }
+  }
+  issue(tag, stream, [&] { gather(pieces, std::move(transfers), stream); });
+}
+
+void GpuCommunicator::gather_shards(Tag tag, std::vector<GatherPiece> pieces,
+                                    std::span<const Shards> wholes, Stream stream) {
+  std::vector<Transfer> transfers;
+  for (const Shards& whole : wholes) {
+    transfers.push_back({Transfer::Kind::all_gather, 0, whole.data, whole.shard_bytes});
+  }
+  issue(tag, stream, [&] { gather(pieces, std::move(transfers), stream); });
 }
 
 void GpuCommunicator::all_reduce(Tag tag, void* values, DType type, std::int64_t count,
                                  Stream stream) {
-  const ReducePiece whole{gpu::kEveryone, type, count, values, {values, type}};
-  const std::uint64_t signature = signature_of(tag, {&whole, 1});
-  const int ranks = transport_->size();
-  issue(std::move(tag), signature, stream, [&] {
-    if (by_peers_ && bytes_of(type, count) * (ranks - 1) <= kGpuOneShotBytes) {
-      return reduce({&whole, 1}, stream);
+  const auto part = [&](int owner, std::int64_t first, std::int64_t elements) -> ReducePiece {
+    void* data = advance(values, type, first);
+    return {owner, type, elements, data, {data, type}};
+  };
+  issue(tag, stream, [&] {
+    if (has_peer_memory() && bytes_of(type, count) * (ranks_ - 1) <= kGpuOneShotBytes) {
+      return reducer_.reduce({{part(kEveryone, 0, count)}}, stream);
     }
-    const TwoShots shots(values, type, count, ranks);
-    reduce(shots.reduce, stream);
-    gather(shots.gather, stream);
+    // The caller's buffer has no room for padding, so rank 0 takes what equal shards leave over.
+    const std::int64_t shard = count / ranks_ / kBlock * kBlock;
+    const ReducePiece rest = part(0, ranks_ * shard, count - ranks_ * shard);
+    std::vector<ReducePiece> pieces{rest};
+    for (int owner = 0; owner < ranks_; ++owner)
+      pieces.push_back(part(owner, owner * shard, shard));
+    reducer_.reduce(pieces, stream);
+    gather({},
+           {{Transfer::Kind::all_gather, 0, values, bytes_of(type, shard)},
+            {Transfer::Kind::broadcast, 0, rest.sum.values, bytes_of(type, rest.count)}},
+           stream);
   });
 }
 
 void GpuCommunicator::reduce_natively(Tag tag, const NativeReduce& reduce, Stream stream) {
-  const ReducePiece shape{-2 - static_cast<int>(reduce.op), reduce.type, reduce.count};
-  const std::uint64_t signature = signature_of(tag, {&shape, 1});
-  issue(std::move(tag), signature, stream, [&] {
-    if (links_) return links_->reduce(reduce, stream);
+  issue(tag, stream, [&] {
+    if (ranks_ > 1) return sequence_->reduce(reduce, stream);
     const float factor = reduce.op == NativeReduce::Op::premultiplied_sum ? reduce.factor : 1;
     kernels_.convert(
         {{reduce.terms, reduce.type, reduce.result, reduce.type, reduce.count, factor}}, stream);
   });
 }
 
-template <class Work>
-void GpuCommunicator::issue(Tag tag, std::uint64_t signature, Stream stream, const Work& work) {
-  origin_.check(tag);
-  const Gpu::Range range(device_, tag.c_str());
-  device_.alarm().check();
-  // A bad stream fails here, before the peers have been promised anything.
-  device_.wait(stream, previous_);
-  try {
-    if (watchdog_) agree(tag, signature);
-    work();
-    previous_ = device_.record(stream);
-  } catch (const std::exception& error) {
-    if (!watchdog_) throw;
-    watchdog_->fail(error.what());
-    throw CommunicationError(device_.alarm().cause());
-  }
-  if (watchdog_) watchdog_->watch(std::move(tag), previous_, transport_->timeout());
+void GpuCommunicator::issue(const Tag& tag, Stream stream, const std::function<void()>& work) {
+  sequence_->announce(tag);
+  sequence_->issue(tag, stream, previous_, work);
 }
 
-void GpuCommunicator::agree(const Tag& tag, std::uint64_t signature) {
-  const std::vector<std::uint64_t> signatures = Consensus(*transport_).gather(tag, signature);
-  for (int rank = 1; rank < transport_->size(); ++rank) {
-    if (signatures[rank] == signatures[0]) continue;
-    fail<CommunicationError>("rank {} and rank {} came to {} with different sizes or types",
-                             transport_->job_rank(0), transport_->job_rank(rank), tag);
-  }
-}
-
-void GpuCommunicator::reduce(std::span<const ReducePiece> pieces, Stream stream) {
-  if (by_peers_) return by_peers_->move(pieces, transport_->timeout(), stream);
-  if (by_links_) return by_links_->move(pieces, stream);
-  std::vector<AccumulateTask> tasks;
-  tasks.reserve(pieces.size());
-  for (const ReducePiece& piece : pieces) {
-    tasks.push_back({piece.source, piece.type, piece.count, piece.sum});
-  }
-  kernels_.accumulate(std::move(tasks), stream);
-}
-
-void GpuCommunicator::gather(std::span<const GatherPiece> pieces, Stream stream) {
-  std::int64_t bytes = 0;
-  for (const GatherPiece& piece : pieces) bytes += bytes_of(piece.type, piece.count);
-  if (by_peers_ && bytes <= kPeerGatherBytes) {
-    return by_peers_->move(pieces, transport_->timeout(), stream);
-  }
-  if (by_links_) return by_links_->move(pieces, stream);
-  std::vector<ConvertTask> tasks;
+void GpuCommunicator::gather(std::span<const GatherPiece> pieces, std::vector<Transfer> transfers,
+                             Stream stream) {
+  std::vector<ConvertTask> casts;
   for (const GatherPiece& piece : pieces) {
-    if (piece.destination == nullptr) continue;
-    tasks.push_back({piece.source, piece.source_type, piece.destination, piece.type, piece.count});
+    if (piece.owner != rank_ || piece.destination == nullptr) continue;
+    casts.push_back({piece.source, piece.source_type, piece.destination, piece.type, piece.count});
   }
-  kernels_.convert(std::move(tasks), stream);
+  kernels_.convert(std::move(casts), stream);
+  std::erase_if(transfers, [](const Transfer& each) { return each.bytes == 0; });
+  if (ranks_ > 1) sequence_->transfer(transfers, stream);
 }
 
 }  // namespace zerort

@@ -16,11 +16,11 @@ class GpuKernels : public Kernels {
   /// Adds each slice's source and what the other ranks have put in `inbox`, in rank order.
   void add(std::span<const gpu::ReduceSlice> slices, const gpu::Inbox& inbox, Stream stream);
 
-  virtual void launch(const gpu::SumKernel& kernel, Stream stream) = 0;
+  virtual void launch(const gpu::SumKernel<1>& kernel, Stream stream) = 0;
+  virtual void launch(const gpu::SumKernel<gpu::kTermsInFlight>& kernel, Stream stream) = 0;
   virtual void launch(const gpu::ConvertKernel& kernel, Stream stream) = 0;
   virtual void launch(const gpu::ExactSumKernel& kernel, Stream stream) = 0;
-  virtual void launch(const gpu::Shot<gpu::ReduceSlice>& shot, Stream stream) = 0;
-  virtual void launch(const gpu::Shot<gpu::GatherSlice>& shot, Stream stream) = 0;
+  virtual void launch(const gpu::Shot& shot, Stream stream) = 0;
 };
 
 }  // namespace zerort

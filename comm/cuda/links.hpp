@@ -13,14 +13,18 @@ namespace zerort {
 /// A rank that has done its part may leave a moment before its peers are done too.
 inline constexpr std::chrono::seconds kLostPeerGrace(2);
 
-/// Bytes between GPUs. Those between two ranks are matched in order.
+/// One call of NCCL's. Sends and receives between two ranks are matched in order, and the others
+/// among all ranks.
 struct Transfer {
-  enum class Kind : std::uint8_t { send, receive, broadcast };
+  /// The last two work in place.
+  enum class Kind : std::uint8_t { send, receive, broadcast, all_gather };
+
+  bool is_collective() const { return kind == Kind::broadcast || kind == Kind::all_gather; }
 
   Kind kind;
-  int peer;  ///< Of a broadcast, which is in place, the root.
+  int peer;  ///< Of a broadcast, the root.
   void* data;
-  std::int64_t bytes;
+  std::int64_t bytes;  ///< Of an all-gather, each rank's.
 };
 
 /// What joins a group's GPUs wherever they are: NCCL, or the tests' stand-in for it.

@@ -48,7 +48,6 @@ NcclLibrary NcclLibrary::load() {
   find_symbol(library, "ncclGetUniqueId", nccl.get_unique_id);
   find_symbol(library, "ncclCommInitRankConfig", nccl.init_rank_config);
   find_symbol(library, "ncclCommGetAsyncError", nccl.get_async_error);
-  find_symbol(library, "ncclCommFinalize", nccl.finalize);
   find_symbol(library, "ncclCommDestroy", nccl.destroy);
   find_symbol(library, "ncclCommAbort", nccl.abort);
   find_symbol(library, "ncclGroupStart", nccl.group_start);
@@ -56,6 +55,7 @@ NcclLibrary NcclLibrary::load() {
   find_symbol(library, "ncclSend", nccl.send);
   find_symbol(library, "ncclRecv", nccl.receive);
   find_symbol(library, "ncclBroadcast", nccl.broadcast);
+  find_symbol(library, "ncclAllGather", nccl.all_gather);
   find_symbol(library, "ncclReduceScatter", nccl.reduce_scatter);
   find_symbol(library, "ncclRedOpCreatePreMulSum", nccl.create_premultiplied_sum);
   find_symbol(library, "ncclRedOpDestroy", nccl.destroy_op);

@@ -16,7 +16,6 @@ struct NcclLibrary {
   decltype(&ncclGetUniqueId) get_unique_id;
   decltype(&ncclCommInitRankConfig) init_rank_config;
   decltype(&ncclCommGetAsyncError) get_async_error;
-  decltype(&ncclCommFinalize) finalize;
   decltype(&ncclCommDestroy) destroy;
   decltype(&ncclCommAbort) abort;
   decltype(&ncclGroupStart) group_start;
@@ -24,6 +23,7 @@ struct NcclLibrary {
   decltype(&ncclSend) send;
   decltype(&ncclRecv) receive;
   decltype(&ncclBroadcast) broadcast;
+  decltype(&ncclAllGather) all_gather;
   decltype(&ncclReduceScatter) reduce_scatter;
   decltype(&ncclRedOpCreatePreMulSum) create_premultiplied_sum;
   decltype(&ncclRedOpDestroy) destroy_op;

@@ -1,9 +1,10 @@
 #include "comm/cuda/nccl_links.hpp"
 
-#include <future>
-#include <system_error>
+#include <atomic>
+#include <mutex>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "base/fail.hpp"
 #include "comm/consensus.hpp"
@@ -33,159 +34,174 @@ union NcclFactor {
 
 }  // namespace
 
-NcclLinks::NcclLinks(const NcclLibrary& nccl, int gpu, std::shared_ptr<Transport> transport,
+/// All that a call uses, which may outlive the links.
+struct NcclLinks::Comm {
+  void start(const ncclUniqueId& id) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 1;
+    ncclComm_t made = nullptr;
+    const ncclResult_t result = nccl.init_rank_config(&made, ranks, id, rank, &config);
+    if (!is_failure(result)) handle = made;
+    check("ncclCommInitRankConfig", result);
+  }
+
+  void transfer(std::span<const Transfer> transfers, cudaStream_t stream) {
+    check("ncclGroupStart", nccl.group_start());
+    ncclResult_t posted = ncclSuccess;
+    for (const Transfer& each : transfers) {
+      if (!is_failure(posted) && !released) posted = post(each, stream);
+    }
+    // A group left open would swallow the thread's later calls.
+    const ncclResult_t ended = nccl.group_end();
+    check("a group of NCCL transfers", is_failure(posted) ? posted : ended);
+  }
+
+  ncclResult_t post(const Transfer& each, cudaStream_t stream) const {
+    const auto& [kind, peer, data, bytes] = each;
+    switch (kind) {
+      case Transfer::Kind::send:
+        return nccl.send(data, bytes, ncclUint8, peer, handle, stream);
+      case Transfer::Kind::receive:
+        return nccl.receive(data, bytes, ncclUint8, peer, handle, stream);
+      case Transfer::Kind::broadcast:
+        return nccl.broadcast(data, data, bytes, ncclUint8, peer, handle, stream);
+      default:
+        // In place, as NCCL defines it: what a rank sends is its own shard of what it receives.
+        return nccl.all_gather(advance(data, DType::u8, rank * bytes), data, bytes, ncclUint8,
+                               handle, stream);
+    }
+  }
+
+  void reduce(const NativeReduce& reduce, cudaStream_t stream) {
+    const ncclDataType_t type = nccl_type(reduce.type);
+    const bool premultiplied = reduce.op == NativeReduce::Op::premultiplied_sum;
+    ncclRedOp_t op = reduce.op == NativeReduce::Op::average ? ncclAvg : ncclSum;
+    if (premultiplied) {
+      NcclFactor factor(reduce.factor, reduce.type);
+      check("ncclRedOpCreatePreMulSum",
+            nccl.create_premultiplied_sum(&op, &factor, type, ncclScalarHostImmediate, handle));
+    }
+    check("ncclReduceScatter",
+          nccl.reduce_scatter(reduce.terms, reduce.result, reduce.count, type, op, handle, stream));
+    if (premultiplied) check("ncclRedOpDestroy", nccl.destroy_op(op, handle));
+  }
+
+  // NCCL_COMM_BLOCKING=0 overrides the config. Until such a call is over its kernels may not be on
+  // the stream, and an event would pass them by.
+  void check(const char* name, ncclResult_t result) {
+    for (; result == ncclInProgress && !released; result = state()) std::this_thread::yield();
+    if (released) fail<CommunicationError>("NCCL was aborted");
+    if (result != ncclSuccess) fail<CommunicationError>("{} failed: {}", name, describe(result));
+  }
+
+  ncclResult_t state() {
+    const std::lock_guard lock(asking);
+    ncclResult_t found = ncclInProgress;
+    const ncclResult_t asked = released ? ncclSuccess : nccl.get_async_error(handle, &found);
+    return asked == ncclSuccess ? found : asked;
+  }
+
+  std::string describe(ncclResult_t result) const {
+    const std::string_view detail = nccl.get_last_error(nullptr);
+    return fmt::format("{}{}{}", nccl.get_error_string(result), detail.empty() ? "" : ": ", detail);
+  }
+
+  NcclLibrary nccl;
+  int gpu;
+  int rank;
+  int ranks;
+  std::atomic<ncclComm_t> handle = nullptr;
+  std::atomic<bool> released = false;
+  std::mutex asking;
+};
+
+NcclLinks::NcclLinks(const NcclLibrary& nccl, int gpu, const std::shared_ptr<Transport>& transport,
                      Seconds patience)
-    : nccl_(nccl), gpu_(gpu), transport_(std::move(transport)), patience_(patience) {
+    : comm_(new Comm{nccl, gpu, transport->rank(), transport->size()}), patience_(patience) {
   const Tag tag = "the start of NCCL";
-  const Consensus consensus(*transport_);
-  const int rank = transport_->rank();
+  const Consensus consensus(*transport);
   ncclUniqueId id{};
   consensus.together(tag, [&] {
-    if (rank == 0) complete("ncclGetUniqueId", {}, [&] { return nccl_.get_unique_id(&id); });
+    const CurrentGpu current(gpu);
+    if (comm_->rank == 0) comm_->check("ncclGetUniqueId", nccl.get_unique_id(&id));
   });
   id = consensus.gather(tag, id)[0];
 
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
+  // Later calls have a watchdog for this.
+  const auto watch = [&](Seconds waited) {
+    if (waited > transport->timeout()) {
+      fail<CommunicationError>("{} did not finish within {:g} s (zerort.timeout_seconds)", tag,
+                               transport->timeout().count());
+    }
+    if (waited < kLostPeerGrace) return;
+    if (const auto loss = transport->lost_peer(tag)) throw CommunicationError(*loss);
+  };
   try {
-    complete("ncclCommInitRankConfig", transport_->timeout(),
-             [&] { return nccl_.init_rank_config(&comm_, transport_->size(), id, rank, &config); });
+    call([id](Comm& comm) { comm.start(id); }, watch);
   } catch (const Error& error) {
-    // The others are polling NCCL and not the transport, but they do look for a lost peer.
-    transport_->report_error(error.what());
-    transport_->cancel();
+    // The others are waiting in NCCL and not in the transport, but they do look for a lost peer.
+    transport->report_error(error.what());
+    transport->cancel();
     abort();
     throw;
   }
 }
 
-// Aborting at once could drop what this rank's proxy thread has yet to send.
-NcclLinks::~NcclLinks() {
-  try {
-    complete("ncclCommFinalize", patience_, [&] { return nccl_.finalize(comm_); });
-    release(nccl_.destroy);
-  } catch (const Error&) {
-    abort();
-  }
-}
+// Aborting could drop what this rank's proxy thread has yet to send.
+NcclLinks::~NcclLinks() { release(comm_->nccl.destroy); }
 
 void NcclLinks::transfer(std::span<const Transfer> transfers, Stream stream) {
-  if (transfers.empty()) return;
-  const auto post = [&, on = cuda_stream(stream)](const Transfer& each) {
-    if (each.kind == Transfer::Kind::send) {
-      return nccl_.send(each.data, each.bytes, ncclUint8, each.peer, comm_, on);
-    }
-    if (each.kind == Transfer::Kind::receive) {
-      return nccl_.receive(each.data, each.bytes, ncclUint8, each.peer, comm_, on);
-    }
-    return nccl_.broadcast(each.data, each.data, each.bytes, ncclUint8, each.peer, comm_, on);
-  };
-  complete("a group of NCCL transfers", transport_->timeout(), [&] {
-    ncclResult_t posted = nccl_.group_start();
-    if (is_failure(posted)) return posted;
-    for (const Transfer& each : transfers) {
-      if (!is_failure(posted)) posted = post(each);
-    }
-    // A group left open would swallow the thread's later NCCL calls, the caller's too.
-    const ncclResult_t ended = nccl_.group_end();
-    return is_failure(posted) ? posted : ended;
+  call([all = std::vector(transfers.begin(), transfers.end()), stream](Comm& comm) {
+    comm.transfer(all, cuda_stream(stream));
   });
 }
 
 void NcclLinks::reduce(const NativeReduce& reduce, Stream stream) {
-  const Seconds timeout = transport_->timeout();
-  const ncclDataType_t type = nccl_type(reduce.type);
-  const bool premultiplied = reduce.op == NativeReduce::Op::premultiplied_sum;
-  ncclRedOp_t op = reduce.op == NativeReduce::Op::average ? ncclAvg : ncclSum;
-  if (premultiplied) {
-    NcclFactor factor(reduce.factor, reduce.type);
-    complete("ncclRedOpCreatePreMulSum", timeout, [&] {
-      return nccl_.create_premultiplied_sum(&op, &factor, type, ncclScalarHostImmediate, comm_);
-    });
-  }
-  complete("ncclReduceScatter", timeout, [&] {
-    return nccl_.reduce_scatter(reduce.terms, reduce.result, reduce.count, type, op, comm_,
-                                cuda_stream(stream));
-  });
-  if (premultiplied) {
-    complete("ncclRedOpDestroy", timeout, [&] { return nccl_.destroy_op(op, comm_); });
-  }
+  call([=](Comm& comm) { comm.reduce(reduce, cuda_stream(stream)); });
 }
 
 std::optional<std::string> NcclLinks::failure() {
-  const std::lock_guard lock(mutex_);
-  if (released_) return "NCCL was aborted";
-  const ncclResult_t result = progress();
+  if (comm_->released) return "NCCL was aborted";
+  const ncclResult_t result = comm_->state();
   if (!is_failure(result)) return std::nullopt;
-  return describe(result);
+  return comm_->describe(result);
 }
 
-void NcclLinks::abort() noexcept { release(nccl_.abort); }
+void NcclLinks::abort() noexcept { release(comm_->nccl.abort); }
 
-// Even on a non-blocking communicator both calls join NCCL's proxy thread, which can wait for this
-// host's other ranks without end. Nothing can interrupt them, so one that is late is left behind.
-void NcclLinks::release(ncclResult_t (*call)(ncclComm_t)) noexcept {
-  const std::lock_guard lock(mutex_);
-  if (std::exchange(released_, true) || comm_ == nullptr) return;
-  const auto work = [call, comm = comm_, gpu = gpu_] {
-    const CurrentGpu current(gpu);
-    call(comm);
-  };
-  try {
-    std::packaged_task<void()> task(work);
-    const std::future<void> over = task.get_future();
-    std::thread thread(std::move(task));
-    for (Stopwatch stopwatch; stopwatch.elapsed() < patience_;) {
-      if (over.wait_for(Stopwatch::kLongestNap) == std::future_status::ready) return thread.join();
-    }
-    thread.detach();
-  } catch (const std::system_error&) {
-    work();  // No thread can be started, and an abort must still stop the kernels.
-  }
-}
-
-// Until a call is over its kernels may not be on the stream, and an event would pass them by.
-template <class Call>
-void NcclLinks::complete(const char* name, Seconds timeout, const Call& call) {
-  constexpr std::chrono::milliseconds kSpin(1);
+void NcclLinks::call(std::function<void(Comm&)> work, const std::function<void(Seconds)>& watch) {
+  std::future<void> over = calls_.start([comm = comm_, work = std::move(work)] {
+    const CurrentGpu current(comm->gpu);
+    if (comm->released) fail<CommunicationError>("NCCL was aborted");
+    work(*comm);
+  });
   Stopwatch stopwatch;
-  ncclResult_t result = unless_aborted(call);
-  while (result == ncclInProgress) {
-    const Seconds waited = stopwatch.elapsed();
-    if (waited > timeout) {
-      fail<CommunicationError>("{} did not finish within {:g} s (zerort.timeout_seconds)", name,
-                               timeout.count());
-    }
-    if (waited < kSpin) {
-      std::this_thread::yield();
-    } else {
-      std::this_thread::sleep_for(kSpin / 10.0);
-    }
-    if (waited > kLostPeerGrace) {
-      if (const auto loss = transport_->lost_peer(name)) throw CommunicationError(*loss);
-    }
-    result = unless_aborted([&] { return progress(); });
+  while (over.wait_for(Stopwatch::kLongestNap) != std::future_status::ready) {
+    if (comm_->released) fail<CommunicationError>("NCCL was aborted");
+    if (watch) watch(stopwatch.elapsed());
   }
-  if (result != ncclSuccess) fail<CommunicationError>("{} failed: {}", name, describe(result));
+  over.get();
 }
 
-template <class Call>
-ncclResult_t NcclLinks::unless_aborted(const Call& call) {
-  const std::lock_guard lock(mutex_);
-  if (released_) fail<CommunicationError>("NCCL was aborted");
-  const CurrentGpu current(gpu_);
-  return call();
-}
-
-ncclResult_t NcclLinks::progress() const {
-  ncclResult_t state = ncclSuccess;
-  const ncclResult_t asked = nccl_.get_async_error(comm_, &state);
-  return asked == ncclSuccess ? state : asked;
-}
-
-std::string NcclLinks::describe(ncclResult_t result) const {
-  const std::string_view detail = nccl_.get_last_error(nullptr);
-  return fmt::format("{}{}{}", nccl_.get_error_string(result), detail.empty() ? "" : ": ", detail);
+// Both ends join NCCL's proxy thread, which can wait for this host's other ranks without end.
+void NcclLinks::release(ncclResult_t (*end)(ncclComm_t)) noexcept {
+  {
+    const std::lock_guard lock(comm_->asking);
+    if (comm_->released.exchange(true) || comm_->handle == nullptr) return;
+  }
+  const auto await = [](const std::future<void>& over, Seconds longest) {
+    for (Stopwatch stopwatch; stopwatch.elapsed() < longest;) {
+      if (over.wait_for(Stopwatch::kLongestNap) == std::future_status::ready) return;
+    }
+  };
+  // A call that is only queueing work returns at once, and must not have the communicator freed
+  // under it. One that is still there after this is waiting for peers, which the abort ends.
+  await(calls_.start([] {}), patience_ / 5);
+  const auto finish = [end, comm = comm_] {
+    const CurrentGpu current(comm->gpu);
+    end(comm->handle);
+  };
+  await(ending_.start(finish), patience_);
 }
 
 }  // namespace zerort

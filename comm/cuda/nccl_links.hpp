@@ -1,20 +1,23 @@
 #pragma once
 
+#include <functional>
 #include <memory>
-#include <mutex>
 
+#include "comm/cuda/call_thread.hpp"
 #include "comm/cuda/links.hpp"
 #include "comm/cuda/nccl_library.hpp"
 #include "comm/transport.hpp"
 
 namespace zerort {
 
-/// A non-blocking NCCL communicator. No call into NCCL then waits for a peer, so every wait is ours
-/// and has a deadline, and another thread can abort between any two calls.
+/// A blocking NCCL communicator, since a non-blocking one starts a thread for each group of calls.
+///
+/// A call may wait for peers while NCCL connects to them, so one lasting thread makes the calls,
+/// and an abort lets go of whoever is waiting for it.
 class NcclLinks final : public Links {
  public:
-  /// Collective. `patience` bounds each of the waits that end the communicator.
-  NcclLinks(const NcclLibrary& nccl, int gpu, std::shared_ptr<Transport> transport,
+  /// Collective. `patience` bounds the wait for the communicator's end.
+  NcclLinks(const NcclLibrary& nccl, int gpu, const std::shared_ptr<Transport>& transport,
             Seconds patience = Seconds(5));
   ~NcclLinks() override;
 
@@ -24,23 +27,18 @@ class NcclLinks final : public Links {
   void abort() noexcept override;
 
  private:
-  /// Makes a call that may go on in the background, and waits until it is over.
-  template <class Call>
-  void complete(const char* name, Seconds timeout, const Call& call);
-  template <class Call>
-  ncclResult_t unless_aborted(const Call& call);
-  /// Frees the communicator, once, by ncclCommDestroy or ncclCommAbort.
-  void release(ncclResult_t (*call)(ncclComm_t)) noexcept;
-  ncclResult_t progress() const;
-  std::string describe(ncclResult_t result) const;
+  struct Comm;
 
-  NcclLibrary nccl_;
-  int gpu_;
-  std::shared_ptr<Transport> transport_;
+  /// Waits for `work` on the thread. `watch` gets the time so far, and may throw to give up.
+  void call(std::function<void(Comm&)> work, const std::function<void(Seconds)>& watch = {});
+  /// Frees the communicator, once, by ncclCommDestroy or ncclCommAbort.
+  void release(ncclResult_t (*end)(ncclComm_t)) noexcept;
+
+  std::shared_ptr<Comm> comm_;
   Seconds patience_;
-  std::mutex mutex_;
-  ncclComm_t comm_ = nullptr;
-  bool released_ = false;
+  CallThread calls_;
+  /// For the abort, since the other thread may be stuck just when none can be started any more.
+  CallThread ending_;
 };
 
 }  // namespace zerort

@@ -35,12 +35,13 @@ void require_own_gpus(const Transport& transport, const std::vector<std::string>
   }
 }
 
-Fabric join_gpus(CudaDevice& device, const std::shared_ptr<Transport>& transport) {
-  if (transport->size() == 1) return {};
-  NcclLibrary nccl{};
-  Consensus(*transport).together("the loading of NCCL", [&] { nccl = NcclLibrary::load(); });
-  return {.links = std::make_unique<NcclLinks>(nccl, device.ordinal(), transport),
-          .windows = map_peer_windows(device, *transport)};
+Fabric fabric_of(CudaDevice& device) {
+  const auto open_links = [&](const std::shared_ptr<Transport>& group) {
+    NcclLibrary nccl{};
+    Consensus(*group).together("the loading of NCCL", [&] { nccl = NcclLibrary::load(); });
+    return std::make_unique<NcclLinks>(nccl, device.ordinal(), group);
+  };
+  return {open_links, std::bind_front(map_peer_windows, std::ref(device))};
 }
 
 }  // namespace
@@ -57,9 +58,7 @@ OpenGpu open_gpu(Transport& transport) {
   require_own_gpus(transport, consensus.gather_text(tag, identity));
 
   auto kernels = std::make_unique<CudaKernels>(*device);
-  Connect connect = [&gpu = *device, &run = *kernels](const std::shared_ptr<Transport>& group) {
-    return std::make_unique<GpuCommunicator>(gpu, run, group, join_gpus(gpu, group));
-  };
+  Connect connect = connect_gpus(*device, *kernels, fabric_of(*device));
   return {std::move(device), std::move(kernels), std::move(connect)};
 }
 

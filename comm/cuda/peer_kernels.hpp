@@ -1,4 +1,4 @@
-// One round of a collective in one launch, through the memory of the host's other GPUs.
+// One round of a reduction in one launch, through the memory of the host's other GPUs.
 //
 // Each team (a thread block) writes its blocks into the receivers' inboxes, raises a flag at each
 // peer, waits for the flags of the peers' teams of the same number, and reads what they wrote.
@@ -126,37 +126,15 @@ ZERORT_KERNEL void send_block(const ReduceSlice& slice, const Peers& peers, std:
 template <class Warp>
 ZERORT_KERNEL void receive_block(const ReduceSlice& slice, const Peers& peers, std::int64_t block) {
   if (slice.owner != peers.rank && slice.owner != kEveryone) return;
-  add_block<Warp>(slice, peers.inbox(peers.rank), block);
-}
-
-template <class Warp>
-ZERORT_KERNEL void send_block(const GatherSlice& slice, const Peers& peers, std::int64_t block) {
-  if (slice.owner != peers.rank) return;
-  for (int step = 1; step <= peers.ranks; ++step) {
-    const int peer = (peers.rank + step) % peers.ranks;
-    void* to = slice.destination;
-    if (peer != peers.rank) to = peers.inbox(peer).mailbox(peers.rank) + slice.staged_at;
-    if (to == nullptr) continue;
-    convert_block<Warp>({slice.source, slice.source_type, to, slice.type, slice.count}, block);
-  }
-}
-
-template <class Warp>
-ZERORT_KERNEL void receive_block(const GatherSlice& slice, const Peers& peers, std::int64_t block) {
-  if (slice.owner == peers.rank || slice.destination == nullptr) return;
-  const std::byte* from = peers.inbox(peers.rank).mailbox(slice.owner) + slice.staged_at;
-  Warp::each([&](int lane) {
-    copy_octet(from, slice.destination, slice.type, Place(block, lane, slice.count));
-  });
+  add_block<Warp, kTermsInFlight>(slice, peers.inbox(peers.rank), block);
 }
 
 /// `Team` has `Warp` and `index`, and calls a body for its threads:
 ///   each_warp(body)     body(warp)
 ///   each_thread(body)   body(thread), after a barrier
 ///   all_threads(body)   whether body(thread) holds for all, which is a barrier too
-template <class Slice>
 struct Shot {
-  Batch<Slice> batch;
+  Batch<ReduceSlice> batch;
   Peers peers;
 
   /// The same on every rank, and so is each team's share of the blocks.
@@ -167,7 +145,7 @@ struct Shot {
 
   template <class Team>
   ZERORT_KERNEL void send(const Team& team) const {
-    each_block(team, [&](const Slice& slice, std::int64_t block) {
+    each_block(team, [&](const ReduceSlice& slice, std::int64_t block) {
       send_block<typename Team::Warp>(slice, peers, block);
     });
     team.each_thread([&](int peer) {
@@ -181,7 +159,7 @@ struct Shot {
       return peer >= peers.ranks || peers.await(team.index, peer);
     };
     if (!team.all_threads(await)) return;
-    each_block(team, [&](const Slice& slice, std::int64_t block) {
+    each_block(team, [&](const ReduceSlice& slice, std::int64_t block) {
       receive_block<typename Team::Warp>(slice, peers, block);
     });
   }
@@ -197,7 +175,7 @@ struct Shot {
       for (int done = 0; done < turns; ++done, turn = turn + 1 < turns ? turn + 1 : 0) {
         std::int64_t block = std::int64_t{turn} * warps + team.index * kTeamWarps + warp;
         if (block >= batch.blocks()) continue;
-        const Slice& slice = batch.find(block);
+        const ReduceSlice& slice = batch.find(block);
         body(slice, block);
       }
     });

@@ -10,17 +10,11 @@
 
 namespace zerort::gpu {
 
-/// The owner of a piece that every rank sums for itself.
-inline constexpr int kEveryone = -1;
-
 /// The part of a piece that one round moves.
-template <class Piece>
-struct Slice : Piece {
+struct ReduceSlice : ReducePiece {
   /// Its offset within a mailbox.
   std::int64_t staged_at;
 };
-using ReduceSlice = Slice<ReducePiece>;
-using GatherSlice = Slice<GatherPiece>;
 
 /// Where a rank receives a round: one mailbox for each sender.
 struct Inbox {
@@ -33,8 +27,7 @@ struct Inbox {
 };
 
 /// The rounds of cut_into_rounds(), each slice with its own addresses, as a kernel needs them.
-template <class Piece>
-std::vector<std::vector<Slice<Piece>>> slice_up(std::span<const Piece> pieces, int ranks,
-                                                Lane limits);
+std::vector<std::vector<ReduceSlice>> slice_up(std::span<const ReducePiece> pieces, int ranks,
+                                               Lane limits);
 
 }  // namespace zerort::gpu

@@ -36,7 +36,7 @@ struct AccumulateTask {
 };
 
 /// `to = from * scale`, among f32, bf16 and f16. Between equal types with no scale it is a copy, of
-/// any type. `to` may be `from`.
+/// any type, and a null `from` is zeros. `to` may be `from`.
 struct ConvertTask {
   const void* from;
   DType from_type;

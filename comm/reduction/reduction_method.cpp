@@ -76,18 +76,28 @@ Traffic reduction_traffic(const Settings& settings, Topology topology, std::int6
   const auto shares = [&](double copies, DType type) {
     return bytes_in_shares(copies, type, topology, elements);
   };
-  const double neighbours = static_cast<double>(topology.ranks) / topology.hosts;
   const DType wire = method.wire.value_or(method.terms);
-  if (method.algorithm == ReductionAlgorithm::ordered) {
-    return {shares(neighbours - 1, wire), shares(topology.ranks - neighbours, wire)};
-  }
+  if (method.algorithm == ReductionAlgorithm::ordered)
+    return direct_traffic(wire, topology, elements);
   if (method.algorithm == ReductionAlgorithm::hierarchical) {
     return {shares(topology.ranks - topology.hosts, method.terms),
             shares(topology.hosts - 1, method.wire.value_or(DType::f32))};
   }
-  // A ring leaves each host at one of its ranks.
-  const double leaving = topology.hosts == 1 ? 0 : (topology.ranks - 1) / neighbours;
-  return {shares(topology.ranks - 1 - leaving, wire), shares(leaving, wire)};
+  return ring_traffic(wire, topology, elements);
+}
+
+// A ring leaves each host at one of its ranks.
+Traffic ring_traffic(DType type, Topology topology, std::int64_t elements) {
+  const double hops = topology.ranks - 1;
+  const double leaving = topology.hosts == 1 ? 0 : hops * topology.hosts / topology.ranks;
+  return {bytes_in_shares(hops - leaving, type, topology, elements),
+          bytes_in_shares(leaving, type, topology, elements)};
+}
+
+Traffic direct_traffic(DType type, Topology topology, std::int64_t elements) {
+  const double neighbours = static_cast<double>(topology.ranks) / topology.hosts;
+  return {bytes_in_shares(neighbours - 1, type, topology, elements),
+          bytes_in_shares(topology.ranks - neighbours, type, topology, elements)};
 }
 
 Traffic gather_traffic(DType type, Topology topology, std::int64_t elements) {

@@ -46,7 +46,11 @@ struct Traffic {
 
 /// Of reducing `elements` once. The library's own algorithm is taken to be a ring.
 Traffic reduction_traffic(const Settings& settings, Topology topology, std::int64_t elements);
-/// Of giving every rank a copy of `elements`. Each host is sent them once.
+/// Of sending each other rank its equal part of `elements`.
+Traffic direct_traffic(DType type, Topology topology, std::int64_t elements);
+/// Of a library's reduce-scatter or all-gather of `elements`.
+Traffic ring_traffic(DType type, Topology topology, std::int64_t elements);
+/// Of a transport's giving every rank a copy of `elements`. Each host is sent them once.
 Traffic gather_traffic(DType type, Topology topology, std::int64_t elements);
 
 }  // namespace zerort

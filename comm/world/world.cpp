@@ -89,7 +89,8 @@ Collective all_gather_of(const ConstView& mine, const View& all) {
       void* to = advance(all.address(), all.type(), owner * mine.elements());
       pieces.push_back({owner, all.type(), mine.elements(), to, mine.address(), all.type()});
     }
-    peers.all_gather(tag_for("an all-gather", all), std::move(pieces), stream);
+    const Shards whole{all.address(), bytes_of(all.type(), mine.elements())};
+    peers.gather_shards(tag_for("an all-gather", all), std::move(pieces), {&whole, 1}, stream);
   };
   return {"all_gather()", all, issue, mine};
 }
@@ -134,7 +135,7 @@ struct Request::State {
     // The caller's buffers are about to go, so the collective must be over, one way or the other.
     try {
       if (!side.device.is_host()) {
-        side.device.synchronize(side.background_stream());  // Every rank's GPU has it already.
+        side.device.synchronize(side.background_stream());  // The watchdog bounds this.
         return;
       }
       if (!side.device.happened(done)) side.communicator.cancel();

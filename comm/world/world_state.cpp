@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/fail.hpp"
+#include "base/log.hpp"
 #include "comm/cpu/cpu_communicator.hpp"
 #include "comm/cuda/open_gpu.hpp"
 
@@ -16,10 +17,18 @@ constexpr const char* kContended =
 }  // namespace
 
 struct WorldState::GpuSide {
-  GpuSide(OpenGpu opened, const std::shared_ptr<Transport>& transport)
+  GpuSide(OpenGpu opened, const WorldState& world)
       : gpu(std::move(opened)),
-        communicator(gpu.connect(transport)),
-        side{*gpu.device, *communicator} {}
+        communicator(gpu.connect(world.transport, world.log_)),
+        side{*gpu.device, *communicator} {
+    communicator->open_inboxes([this](std::int64_t bytes) {
+      try {
+        return gpu.device->allocate(bytes);
+      } catch (const MemoryError& error) {
+        fail<MemoryError>("out of memory for {} of inboxes: {}", format_bytes(bytes), error.what());
+      }
+    });
+  }
 
   OpenGpu gpu;
   std::unique_ptr<Communicator> communicator;
@@ -31,9 +40,10 @@ Stream WorldState::Side::background_stream() {
   return *background;
 }
 
-WorldState::WorldState(std::shared_ptr<Transport> group)
+WorldState::WorldState(std::shared_ptr<Transport> group, std::shared_ptr<CollectiveLog> log)
     : transport(std::move(group)),
       open(open_gpu),
+      log_(std::move(log)),
       host_communicator_(std::make_unique<CpuCommunicator>(host_, transport)),
       host_side_{host_, *host_communicator_} {}
 
@@ -44,8 +54,8 @@ WorldState::~WorldState() {
   host_.shut_down();
 }
 
-World WorldState::wrap(std::shared_ptr<Transport> transport) {
-  return World(make_process_local<WorldState>(std::move(transport)));
+World WorldState::wrap(std::shared_ptr<Transport> transport, std::shared_ptr<CollectiveLog> log) {
+  return World(make_process_local<WorldState>(std::move(transport), std::move(log)));
 }
 
 WorldState& WorldState::of(const World& world) {
@@ -87,8 +97,8 @@ Transport& WorldState::drained_transport() {
 
 WorldState::Side& WorldState::side(DeviceKind device) {
   if (device == DeviceKind::cpu) return host_side_;
-  Transport& idle = drained_transport();  // A GPU's collective meets on the host first.
-  if (!gpu_) gpu_ = std::make_unique<GpuSide>(open(idle), transport);
+  Transport& idle = drained_transport();  // A GPU's collective may meet on the host first.
+  if (!gpu_) gpu_ = std::make_unique<GpuSide>(open(idle), *this);
   return gpu_->side;
 }
 

@@ -26,10 +26,11 @@ struct WorldState : std::enable_shared_from_this<WorldState> {
     std::optional<Stream> background;
   };
 
-  explicit WorldState(std::shared_ptr<Transport> group);
+  /// `log` is as for Connect.
+  WorldState(std::shared_ptr<Transport> group, std::shared_ptr<CollectiveLog> log);
   ~WorldState();
 
-  static World wrap(std::shared_ptr<Transport> transport);
+  static World wrap(std::shared_ptr<Transport> transport, std::shared_ptr<CollectiveLog> log = {});
   /// Throws InputError for a world that has been moved from.
   static WorldState& of(const World& world);
 
@@ -81,6 +82,7 @@ struct WorldState : std::enable_shared_from_this<WorldState> {
 
   void check_uncontended() const;
 
+  std::shared_ptr<CollectiveLog> log_;
   CpuDevice host_{true};
   std::unique_ptr<Communicator> host_communicator_;
   Side host_side_;

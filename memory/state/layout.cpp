@@ -19,14 +19,15 @@ Kind compact_moment(Moments moments, int index) {
 }  // namespace
 
 Layout::Layout(const ModelSpec& model, const Plan& plan, const EncodingOf& encoding_of,
-               const Keeps& keeps) {
+               const Keeps& keeps, bool flat) {
   for (const ParameterSpec& parameter : model.parameters)
     encodings_.push_back(encoding_of(parameter));
   offsets_.reserve(plan.pieces().size());
   for (const Piece& piece : plan.pieces()) {
     const bool kept = keeps(piece, model.parameters[piece.parameter]);
     offsets_.push_back(kept ? bytes_ : -1);
-    if (kept) bytes_ += round_up(encoding(piece.parameter).bytes(piece.count), kAlignment);
+    const std::int64_t room = piece.count + (flat ? piece.padding : 0);
+    if (kept) bytes_ += round_up(encoding(piece.parameter).bytes(room), kAlignment);
   }
 }
 
@@ -60,14 +61,15 @@ StateLayouts::StateLayouts(const ModelSpec& model, const Plan& plan, const State
     return is_shard(piece, spec) && offload.weights && (!spec.trainable() || offload.optimizer);
   };
 
-  whole_weights = {model, plan, own_type, is_whole};
+  whole_weights = {model, plan, own_type, is_whole, /*flat=*/true};
   own_weights = {model, plan, own_type, [&](const Piece& piece, const ParameterSpec& spec) {
                    return spec.local() || (is_shard(piece, spec) && !is_offloaded(piece, spec));
                  }};
   offloaded_weights = {model, plan, own_type, is_offloaded};
-  sums = {model, plan, full_precision, [&](const Piece& piece, const ParameterSpec& spec) {
-            return spec.trainable() && (plan.owns(piece) || !plan.groups().sums);
-          }};
+  const auto has_sum = [&](const Piece& piece, const ParameterSpec& spec) {
+    return spec.trainable() && (plan.owns(piece) || !plan.groups().sums);
+  };
+  sums = {model, plan, full_precision, has_sum, /*flat=*/!plan.groups().state};
   masters = {model, plan, master_encoding, [&](const Piece& piece, const ParameterSpec& spec) {
                return has_state(piece, spec) &&
                       (has_whole_master(spec) || spec.type() != DType::f32);

@@ -34,8 +34,9 @@ class Layout {
   using EncodingOf = std::function<Encoding(const ParameterSpec&)>;
   using Keeps = std::function<bool(const Piece&, const ParameterSpec&)>;
   Layout() = default;
+  /// `flat` leaves room for the padding of flat tensors, which `keeps` must then keep whole.
   Layout(const ModelSpec& model, const Plan& plan, const EncodingOf& encoding_of,
-         const Keeps& keeps);
+         const Keeps& keeps, bool flat = false);
 
   std::int64_t bytes() const { return bytes_; }
   bool has(std::size_t piece) const { return offsets_[piece] >= 0; }

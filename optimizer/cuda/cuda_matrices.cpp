@@ -21,12 +21,15 @@ void* load_cublas() {
               dlerror());
 }
 
-/// cuBLAS's default arithmetic for FP32 is true FP32, with no TF32.
+/// On tensor cores, which round the factors to TF32's 11 bits and add in FP32. Other Muons iterate
+/// in BF16, which has 8.
 class CublasKernels final : public MatrixKernels {
  public:
   explicit CublasKernels(int gpu) : gpu_(gpu) {
     const CurrentGpu current(gpu_);
     check(find<decltype(cublasCreate_v2)>("cublasCreate_v2")(&handle_));
+    check(find<decltype(cublasSetMathMode)>("cublasSetMathMode")(handle_,
+                                                                 CUBLAS_TF32_TENSOR_OP_MATH));
   }
   ~CublasKernels() override {
     const CurrentGpu current(gpu_);

@@ -1,20 +1,31 @@
 #include "runtime/gradients/gradient_sums.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/fail.hpp"
 
 namespace zerort {
+namespace {
+
+DType widest_terms(const Job& job) {
+  const bool wide = std::ranges::any_of(job.model.parameters, [](const ParameterSpec& spec) {
+    return spec.trainable() && !spec.local() && spec.type() == DType::f32;
+  });
+  return wide || !job.groups.sums ? DType::f32 : DType::bf16;
+}
+
+}  // namespace
 
 GradientSums::GradientSums(const Parts& parts, Connections& connections, const Allocator& allocator)
     : parts_(parts),
       communicator_(connections.communicator(parts.job.groups.data)),
       norm_(parts.job.model, parts.job.plan),
-      reduction_(make_reduction(
-          parts.job.settings,
-          {connections, connections.transport(parts.job.groups.data), parts.streams.device,
-           parts.kernels, allocator(MemoryKind::peer_visible, "reduction buffers"),
-           parts.job.plan.largest_share()})),
+      reduction_(make_reduction(parts.job.settings,
+                                {connections, parts.job.groups.data, parts.streams.device,
+                                 parts.kernels, parts.streams.reduce, parts.streams.network(),
+                                 allocator(MemoryKind::peer_visible, "reduction buffers"),
+                                 parts.job.plan.largest_share(), widest_terms(parts.job)})),
       started_(parts.job.model.parameters.size()) {
   for (const Bucket& bucket : parts.job.plan.buckets()) {
     tags_.push_back(fmt::format("the reduction of bucket {} (from '{}')", tags_.size(),
@@ -54,7 +65,7 @@ void GradientSums::reduce(std::size_t bucket) {
                       advance(parts_.buffers.held(piece.parameter), type, piece.offset),
                       sum_at(index, parts_.clock.first_round(), squared_)});
   }
-  reduction_->reduce(tags_[bucket], std::move(pieces), parts_.streams.reduce);
+  reduction_->reduce(tags_[bucket], std::move(pieces));
   // The queue keeps a parameter's buckets in their order.
   for (const std::size_t parameter : plan.buckets()[bucket].parameters) {
     if (plan.buckets_of(parameter).last == bucket + 1) parts_.buffers.read_last(parameter);
@@ -63,11 +74,10 @@ void GradientSums::reduce(std::size_t bucket) {
 
 void GradientSums::finish_step() {
   finish_rank_local_sums();
-  if (!parts_.job.groups.sums) {
-    reduce_local_sums();
-  } else if (!squared_) {
-    square();
-  }
+  if (!parts_.job.groups.sums) reduce_local_sums();
+  reduction_->finish();
+  if (!parts_.job.groups.state) gather_sums();
+  if (parts_.job.groups.sums && !squared_) square();
 }
 
 void GradientSums::square() {
@@ -105,17 +115,32 @@ void GradientSums::reduce_local_sums() {
   const Plan& plan = parts_.job.plan;
   for (std::size_t bucket = 0; bucket < plan.buckets().size(); ++bucket) {
     std::vector<ReducePiece> terms;
-    std::vector<GatherPiece> results;
+    for (const std::size_t index : plan.buckets()[bucket].pieces) {
+      const Piece& piece = plan.pieces()[index];
+      terms.push_back({piece.owner, DType::f32, piece.count,
+                       started_[piece.parameter] ? parts_.state.sum(index) : nullptr,
+                       sum_at(index, true, true)});
+    }
+    reduction_->reduce(tags_[bucket], std::move(terms));
+  }
+}
+
+// The second shot of stage 0's all-reduce.
+void GradientSums::gather_sums() {
+  const Plan& plan = parts_.job.plan;
+  for (std::size_t bucket = 0; bucket < plan.buckets().size(); ++bucket) {
+    std::vector<GatherPiece> pieces;
     for (const std::size_t index : plan.buckets()[bucket].pieces) {
       const Piece& piece = plan.pieces()[index];
       void* sum = parts_.state.sum(index);
-      terms.push_back({piece.owner, DType::f32, piece.count,
-                       started_[piece.parameter] ? sum : nullptr, sum_at(index, true, true)});
-      results.push_back({piece.owner, DType::f32, piece.count, sum, sum, DType::f32});
+      pieces.push_back({piece.owner, DType::f32, piece.count, sum, sum, DType::f32});
     }
-    reduction_->reduce(tags_[bucket], std::move(terms), parts_.streams.reduce);
-    if (plan.groups().state) continue;
-    communicator_.all_gather(tags_[bucket], std::move(results), parts_.streams.reduce);
+    std::vector<Shards> wholes;
+    for (const std::size_t index : plan.buckets()[bucket].flat_tensors) {
+      const FlatTensor& flat = plan.flat_tensors()[index];
+      wholes.push_back({parts_.state.sum(flat.pieces.first), bytes_of(DType::f32, flat.shard)});
+    }
+    communicator_.gather_shards(tags_[bucket], std::move(pieces), wholes, parts_.streams.reduce);
   }
 }
 

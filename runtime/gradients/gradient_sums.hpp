@@ -56,6 +56,7 @@ class GradientSums {
  private:
   Sum sum_at(std::size_t piece, bool replace, bool with_squares) const;
   void reduce_local_sums();
+  void gather_sums();
   void finish_rank_local_sums();
 
   const Parts parts_;

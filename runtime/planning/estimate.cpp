@@ -1,7 +1,7 @@
 #include "runtime/planning/estimate.hpp"
 
 #include <algorithm>
-#include <functional>
+#include <utility>
 
 #include "base/config/resolution.hpp"
 #include "base/fail.hpp"
@@ -14,15 +14,6 @@ namespace {
 
 /// Beyond this, the plan itself would take gigabytes on every rank.
 constexpr std::int64_t kMostPieces = 40'000'000;
-
-template <class Wanted>
-std::int64_t shared_elements(const ModelSpec& model, const Wanted& wanted) {
-  std::int64_t elements = 0;
-  for (const ParameterSpec& spec : model.parameters) {
-    if (!spec.local() && std::invoke(wanted, spec)) elements += spec.elements();
-  }
-  return elements;
-}
 
 void refuse_too_many_pieces(const Settings& settings, const ModelSpec& model,
                             const Groups& groups) {
@@ -55,6 +46,37 @@ void run_micro_batch(const ModelSpec& model, Scopes& scopes, BackwardPass& pass)
     scopes.leave({unit, true}, {});
     pass.advance();
   }
+  pass.finish();
+}
+
+/// What communicates at a boundary, up to the gather of the new weights.
+void run_update(Runtime& engine) {
+  engine.sums.finish_step();
+  Orthogonalizer* const orthogonalizer = engine.optimizer.orthogonalizer();
+  if (orthogonalizer == nullptr) return;
+  std::vector<Orthogonalizer::Matrix> matrices;
+  for (std::size_t index = 0; index < engine.job.model.parameters.size(); ++index) {
+    if (muon_takes(engine.job.model.parameters[index])) matrices.push_back({index, 1});
+  }
+  orthogonalizer->orthogonalize(std::move(matrices), {});
+}
+
+/// `tally` is what the engine's phantoms add to.
+Tally run_step(Runtime& engine, Tally& tally) {
+  const Job& job = engine.job;
+  Tally step;
+  tally = {};
+  run_micro_batch(job.model, engine.scopes, engine.pass);
+  step.add(std::exchange(tally, {}), divide_up(job.batch.micro_batches, job.groups.data.size));
+  run_update(engine);
+  tally.gathered_bytes = 0;  // They were no weights.
+  std::vector<std::size_t> trainable;
+  for (std::size_t index = 0; index < job.model.parameters.size(); ++index) {
+    if (job.model.parameters[index].trainable()) trainable.push_back(index);
+  }
+  engine.gatherer.refresh(trainable, {});
+  step.add(tally);
+  return step;
 }
 
 std::vector<MemoryEstimate> rows_of(const MemoryReport& report) {
@@ -74,34 +96,9 @@ std::vector<MemoryEstimate> rows_of(const MemoryReport& report) {
           row("gradient buffers"),
           row("gather buffers"),
           row("reduction buffers"),
+          row("inboxes"),
           row("optimizer buffers"),
           {"offload buffers", bytes("offload buffers"), true}};
-}
-
-/// `gathered` are the bytes of weights that a micro-batch gathers, and `refreshed` an update.
-Traffic traffic_of(const Job& job, Cluster cluster, std::int64_t gathered, std::int64_t refreshed) {
-  const int ranks = job.groups.data.size;
-  const auto hosts = static_cast<int>(divide_up(cluster.ranks, cluster.ranks_per_host));
-  const Topology topology{ranks, std::min(ranks, hosts)};
-  Traffic total;
-  const auto add = [&](Traffic once, std::int64_t times = 1) {
-    total.within_hosts += once.within_hosts * times;
-    total.between_hosts += once.between_hosts * times;
-  };
-  const std::int64_t rounds = divide_up(job.batch.micro_batches, ranks);
-  const std::int64_t trainable = shared_elements(job.model, &ParameterSpec::trainable);
-  add(reduction_traffic(job.settings, topology, trainable), job.groups.sums ? rounds : 1);
-  if (!job.groups.state) add(gather_traffic(DType::f32, topology, trainable));
-  // On the CPU a host's ranks have one copy of the weights.
-  const Traffic weights = gather_traffic(DType::u8, topology, gathered * rounds + refreshed);
-  add({job.settings.device == DeviceKind::cpu ? 0 : weights.within_hosts, weights.between_hosts});
-  if (job.settings.optimizer.type == OptimizerType::muon) {
-    // There and back. Every host is sent each matrix, though only one rank on one takes it.
-    const Traffic matrices =
-        gather_traffic(DType::f32, topology, shared_elements(job.model, muon_takes));
-    add({matrices.within_hosts / ranks, matrices.between_hosts}, 2);
-  }
-  return total;
 }
 
 }  // namespace
@@ -120,10 +117,8 @@ Estimate estimate(Settings settings, const ModelSpec& model, Cluster cluster) {
   refuse_too_many_pieces(settings, model, groups);
   settings.profile_path.clear();
   const bool on_cpu = settings.device == DeviceKind::cpu;
-  std::int64_t gathered = 0;
-  Backend backend = phantom_backend(settings.device);
-  const auto everyone = std::make_shared<PhantomTransport>(
-      groups.everyone, groups.data, cluster.ranks_per_host, *backend.device, gathered);
+  Tally tally;
+  auto [backend, everyone] = Phantoms(settings.device, cluster, tally);
   Runtime engine({std::move(settings), model, *everyone}, everyone, std::move(backend),
                  {.log = [](LogLevel, std::string_view) {}}, 0);
   const auto held = [&] { return engine.ledger.report().total.current_bytes; };
@@ -136,14 +131,8 @@ Estimate estimate(Settings settings, const ModelSpec& model, Cluster cluster) {
   result.host_bytes = neighbours * held_on_host() + result.start_up_buffer;
 
   engine.allocate_for_training();
-  gathered = 0;
-  run_micro_batch(model, engine.scopes, engine.pass);
-  const std::int64_t in_micro_batch = std::exchange(gathered, 0);
-  std::vector<std::size_t> trainable;
-  for (std::size_t index = 0; index < model.parameters.size(); ++index) {
-    if (model.parameters[index].trainable()) trainable.push_back(index);
-  }
-  engine.gatherer.refresh(trainable, {});
+  const auto hosts = static_cast<int>(divide_up(cluster.ranks, cluster.ranks_per_host));
+  result.communication = {engine.job, hosts, run_step(engine, tally)};
 
   result.report = {engine.ledger.report().allocated, {"total", 0, std::max(starting, held())}};
   result.report.allocated.push_back({"initial values", 0, result.start_up_buffer});
@@ -151,7 +140,6 @@ Estimate estimate(Settings settings, const ModelSpec& model, Cluster cluster) {
   result.memory = rows_of(result.report);
   result.peak_bytes = on_cpu ? result.report.total.peak_bytes : engine.ledger.device_bytes();
   result.host_bytes = std::max(result.host_bytes, neighbours * held_on_host());
-  result.traffic = traffic_of(engine.job, cluster, in_micro_batch, gathered);
   return result;
 }
 

@@ -7,8 +7,9 @@
 #include <vector>
 
 #include "base/log.hpp"
-#include "comm/reduction/reduction_method.hpp"
+#include "comm/cuda/fabric.hpp"
 #include "runtime/job.hpp"
+#include "runtime/planning/communication.hpp"
 #include "zerort/report.hpp"
 
 namespace zerort {
@@ -16,6 +17,9 @@ namespace zerort {
 struct Cluster {
   int ranks = 1;
   int ranks_per_host = 1;
+  // Of GPUs, as in their Fabric.
+  bool peer_memory = true;
+  std::int64_t inbox_bytes = kInboxBytes;
 };
 
 /// As the calling rank sees it.
@@ -42,11 +46,11 @@ struct Estimate {
   /// What all the ranks of its host take of the host's memory at most.
   std::int64_t host_bytes = 0;
   /// In a step.
-  Traffic traffic;
+  Communication communication;
 };
 
-/// For rank 0, which is within a block of every other in what the ranks share. Throws InputError if
-/// the settings cannot hold on the cluster.
+/// For rank 0, which has as much as any other of what the ranks share, to within a block. Throws
+/// InputError if the settings cannot hold on the cluster.
 Estimate estimate(Settings settings, const ModelSpec& model, Cluster cluster);
 
 /// Collective. Throws MemoryError on every rank if the plans of one host's ranks come to more than

@@ -158,11 +158,16 @@ double Step::averaging_scale(std::int64_t tokens, std::int64_t skipped) const {
 
 void Step::all_reduce(const Tag& tag, std::span<std::int64_t> counts) {
   parts_.streams.drain();
-  traced(&parts_.timeline, parts_.everyone, tag,
-         [&] { parts_.everyone.all_reduce(tag, counts.data(), DType::i64, std::ssize(counts)); });
+  Transport& everyone = parts_.connections.everyone();
+  traced(&parts_.timeline, everyone, tag,
+         [&] { everyone.all_reduce(tag, counts.data(), DType::i64, std::ssize(counts)); });
 }
 
 Step::Totals Step::add_up_totals() {
+  const Tag tag = fmt::format("the norm of step {} after {} micro-batches",
+                              parts_.clock.progress.steps + 1, parts_.clock.finished());
+  // Before any wait for the GPU, which would never end if the ranks were out of step.
+  parts_.connections.compare_logs(tag);
   ExactSum squares = parts_.sums.own_squares();
   std::vector<std::int64_t> counts(std::begin(squares.bins), std::end(squares.bins));
   counts.insert(counts.end(),
@@ -172,9 +177,7 @@ Step::Totals Step::add_up_totals() {
     if (parameter.options.skip_if_unused && !parameter.local())
       counts.push_back(parts_.pass.used(index) ? 1 : 0);
   }
-  all_reduce(fmt::format("the norm of step {} after {} micro-batches",
-                         parts_.clock.progress.steps + 1, parts_.clock.finished()),
-             counts);
+  all_reduce(tag, counts);
   const auto rest = counts.begin() + ExactSum::kBins;
   std::copy(counts.begin(), rest, squares.bins);
   return {squares, rest[0], rest[1], rest[2], {rest + 3, counts.end()}};

@@ -15,7 +15,7 @@ class Step {
   struct Parts {
     const Job& job;
     const Streams& streams;
-    Transport& everyone;
+    Connections& connections;
     Timeline& timeline;
     BatchClock& clock;
     StepFailure& failure;

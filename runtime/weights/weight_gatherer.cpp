@@ -1,7 +1,9 @@
 #include "runtime/weights/weight_gatherer.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include "base/fail.hpp"
@@ -80,6 +82,7 @@ void WeightGatherer::refresh(std::span<const std::size_t> parameters, Stream str
   device.order(reduce_stream, gather_stream);
 
   std::vector<GatherPiece> pieces;
+  std::set<std::size_t> flat_tensors;
   bool shared = false;
   for (const std::size_t parameter : parameters) {
     ++versions_[parameter];
@@ -91,10 +94,16 @@ void WeightGatherer::refresh(std::span<const std::size_t> parameters, Stream str
       void* weights = parts_.state.weights(index);
       pieces.push_back({piece.owner, spec.type(), piece.count, weights, weights, spec.type()});
     }
+    for (const std::size_t index : job.plan.flat_tensors_of(parameter)) flat_tensors.insert(index);
+  }
+  std::vector<Shards> wholes;
+  for (const std::size_t index : flat_tensors) {
+    const FlatTensor& flat = job.plan.flat_tensors()[index];
+    wholes.push_back({parts_.state.weights(flat.pieces.first), bytes_of(flat.type, flat.shard)});
   }
   if (!pieces.empty()) {
     parts_.connections.communicator(*job.groups.state)
-        .all_gather("the gather of new weights", std::move(pieces), gather_stream);
+        .gather_shards("the gather of new weights", std::move(pieces), wholes, gather_stream);
   }
   if (shared) keep_prefetched({});
   for (Bundle& bundle : bundles_) {
@@ -119,10 +128,14 @@ void WeightGatherer::make_bundles(std::size_t unit) {
     bundles_.push_back({std::move(tag)});
     return bundles_.size() - 1;
   };
+  // In the plan's order and with its padding, the parameters make up its flat tensors.
+  const Plan& plan = parts_.job.plan;
+  std::vector<std::size_t> parameters = model.units[unit].parameters;
+  std::ranges::sort(parameters, {}, [&](std::size_t each) { return plan.pieces_of(each).first; });
   std::optional<std::size_t> own;
-  for (const std::size_t parameter : model.units[unit].parameters) {
+  for (const std::size_t parameter : parameters) {
     const ParameterSpec& spec = model.parameters[parameter];
-    if (parts_.job.plan.resident(parameter) || spec.units.front() != unit) continue;
+    if (plan.resident(parameter) || spec.units.front() != unit) continue;
     const bool tied = spec.units.size() > 1;
     if (!tied && !own) {
       own = start_bundle(fmt::format("the gather of unit '{}'", model.units[unit].name), {unit});
@@ -133,7 +146,8 @@ void WeightGatherer::make_bundles(std::size_t unit) {
     positions_[parameter] = {index, bundle.bytes};
     bundle.parameters.push_back(parameter);
     bundle.elements += spec.elements();
-    bundle.bytes += round_up(bytes_of(spec.type(), spec.elements()), kAlignment);
+    const std::int64_t padding = plan.pieces()[plan.pieces_of(parameter).last - 1].padding;
+    bundle.bytes += round_up(bytes_of(spec.type(), spec.elements() + padding), kAlignment);
   }
 }
 
@@ -216,11 +230,26 @@ std::vector<GatherPiece> WeightGatherer::pieces_to_copy(const Bundle& bundle) co
   return pieces;
 }
 
+std::vector<Shards> WeightGatherer::shards_of(const Bundle& bundle) const {
+  const Plan& plan = parts_.job.plan;
+  std::vector<Shards> wholes;
+  for (const std::size_t parameter : bundle.parameters) {
+    for (const std::size_t index : plan.flat_tensors_of(parameter)) {
+      const FlatTensor& flat = plan.flat_tensors()[index];
+      if (flat.pieces.first != plan.pieces_of(parameter).first) continue;
+      wholes.push_back(
+          {bundle.data + positions_[parameter].offset, bytes_of(flat.type, flat.shard)});
+    }
+  }
+  return wholes;
+}
+
 void WeightGatherer::gather(Bundle& bundle) {
   // Ranks that closed their scopes in different orders would overwrite each other's weights.
   Tag tag = fmt::format("{} to offset {}", bundle.tag, pool_.position_of(bundle.data));
   parts_.connections.communicator(*parts_.job.groups.weights)
-      .all_gather(std::move(tag), pieces_to_copy(bundle), parts_.streams.gather);
+      .gather_shards(std::move(tag), pieces_to_copy(bundle), shards_of(bundle),
+                     parts_.streams.gather);
   bundle.ready = parts_.streams.device.record(parts_.streams.gather);
 }
 

@@ -74,6 +74,7 @@ class WeightGatherer {
   Buffer grow_pool(std::int64_t bytes);
   void fetch(Bundle& bundle);
   std::vector<GatherPiece> pieces_to_copy(const Bundle& bundle) const;
+  std::vector<Shards> shards_of(const Bundle& bundle) const;
   void gather(Bundle& bundle);
   void free_if_idle(Bundle& bundle);
   void warn_if_over_limit(std::size_t unit);

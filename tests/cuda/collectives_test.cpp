@@ -11,17 +11,23 @@ namespace {
 class Script {
  public:
   Script(unsigned seed, int rank, int ranks)
-      : image(seed * 100 + rank), shared_(seed), own_(seed * 100 + rank), ranks_(ranks) {
+      : image(seed * 100 + rank),
+        shared_(seed),
+        own_(seed * 100 + rank),
+        rank_(rank),
+        ranks_(ranks) {
     for (int i = 0; i < 2; ++i) {
       add_reduce();
       add_gather();
+      add_gather_of_shards();
     }
     for (int type = 0; type < 7; ++type) add_all_reduce(static_cast<DType>(type), count());
     add_all_reduce(DType::f32, (1 << 18) / std::max(ranks - 1, 1) + 1);  // Two shots.
   }
 
   Bytes run(const Backend& backend, const World& world) const {
-    const auto communicator = backend.connect(WorldState::of(world).transport);
+    const auto communicator = backend.connect(WorldState::of(world).transport, nullptr);
+    communicator->open_inboxes(std::bind_front(&Device::allocate, backend.device.get()));
     return image.after(*backend.device, [&](std::byte* base) {
       for (const auto& step : steps_) step(*communicator, base);
     });
@@ -68,17 +74,34 @@ class Script {
     for (int i = 0; i < 30; ++i) {
       const GatherPiece shape{owner(), float_type(), count()};
       const bool in_place = shared_() % 2 == 0;
-      const bool unwanted = own_() % 5 == 0;
+      const int receiver = shared_() % 3 == 0 ? owner() : kEveryone;
+      const bool wanted = receiver == kEveryone || receiver == rank_;
+      const DType from_type = in_place || receiver != kEveryone ? shape.type : DType::f32;
       const std::int64_t to = image.add(shape.type, shape.count);
-      const std::int64_t from = in_place ? to : image.add(DType::f32, shape.count);
+      const std::int64_t from = in_place ? to : image.add(from_type, shape.count);
       makers.emplace_back([=](std::byte* base) {
-        return GatherPiece{shape.owner, shape.type,
-                           shape.count, unwanted ? nullptr : base + to,
-                           base + from, in_place ? shape.type : DType::f32};
+        return GatherPiece{shape.owner, shape.type, shape.count, wanted ? base + to : nullptr,
+                           base + from, from_type,  receiver};
       });
     }
     steps_.emplace_back([makers](Communicator& communicator, std::byte* base) {
       communicator.all_gather("a gather", pieces_at(makers, base), {});
+    });
+  }
+
+  void add_gather_of_shards() {
+    const DType type = float_type();
+    const std::int64_t shard = count();
+    const std::int64_t whole = image.add(type, ranks_ * shard);
+    const std::int64_t own = image.add(DType::f32, shard);
+    steps_.emplace_back([=, ranks = ranks_](Communicator& communicator, std::byte* base) {
+      std::vector<GatherPiece> pieces(ranks);
+      for (int rank = 0; rank < ranks; ++rank) {
+        pieces[rank] = {rank,       type,      shard, advance(base + whole, type, rank * shard),
+                        base + own, DType::f32};
+      }
+      communicator.gather_shards("a gather of shards", pieces,
+                                 {{{base + whole, bytes_of(type, shard)}}}, {});
     });
   }
 
@@ -90,6 +113,7 @@ class Script {
 
   std::mt19937 shared_;
   std::mt19937 own_;
+  int rank_;
   int ranks_;
   std::vector<std::function<void(Communicator&, std::byte*)>> steps_;
 };
@@ -138,7 +162,7 @@ struct GpuWorld {
 
 TEST_CASE("both routes give the CPU's bits on any number of ranks") {
   const bool peer_memory = GENERATE(true, false);
-  const int ranks = GENERATE(1, 2, 3, 8);
+  const int ranks = GENERATE(1, 2, 3, 8, 11);
   CAPTURE(peer_memory, ranks);
   const auto seed = static_cast<unsigned>(ranks);
   check_collectives(
@@ -194,8 +218,7 @@ TEST_CASE("a GPU with no room for its inboxes is named on every rank") {
         [&] { GpuWorld::open(world, {.peer_memory = false, .memory_bytes = room}); });
   });
   for (const std::string& error : errors) {
-    CHECK(error ==
-          "rank 1: out of memory for 64.0 KiB of the collectives' inboxes: GPU 0 has 2.0 KiB free");
+    CHECK(error == "rank 1: out of memory for 64.0 KiB of inboxes: GPU 0 has 2.0 KiB free");
   }
 }
 

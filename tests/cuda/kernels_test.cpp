@@ -1,7 +1,7 @@
 // Every kernel against the CPU's bits: on the simulated GPU, and on a real one where there is one.
 #include <functional>
 
-#include "comm/cuda/element_kernels.hpp"
+#include "comm/cuda/gpu_kernels.hpp"
 #include "tests/cuda/mirror.hpp"
 #include "tests/support/encoded_tasks.hpp"
 
@@ -51,6 +51,56 @@ void check_accumulate(const MakeBackend& make) {
     std::vector<AccumulateTask> tasks(makers.size());
     std::ranges::transform(makers, tasks.begin(), [&](const auto& maker) { return maker(base); });
     backend.kernels->accumulate(tasks, {});
+  });
+}
+
+/// The CPU adds one rank's terms after another's, to a sum in FP32.
+void check_inbox(const MakeBackend& make) {
+  constexpr std::int64_t kCount = 2 * kBlock + 9;
+  for (const int ranks : {2, gpu::kTermsInFlight, 2 * gpu::kTermsInFlight + 3}) {
+    for (const DType type : kFloats) {
+      Image image(ranks);
+      const std::int64_t mailbox = bytes_of(type, 3 * kBlock);
+      const std::int64_t inbox = round_up(image.add(type, (ranks + 1) * 3 * kBlock), kAlignment);
+      const std::int64_t own = image.add(type, kCount);
+      const std::int64_t sum = image.add(DType::f32, kCount);
+      check_against_cpu(make, image, [&](const Backend& backend, std::byte* base) {
+        const gpu::Inbox terms{base + inbox, mailbox, 1, ranks};
+        const gpu::ReduceSlice slice{{1, type, kCount, base + own, {base + sum, DType::f32, false}},
+                                     0};
+        if (auto* kernels = dynamic_cast<GpuKernels*>(backend.kernels.get())) {
+          return kernels->add({&slice, 1}, terms, {});
+        }
+        for (int rank = 0; rank < ranks; ++rank) {
+          const void* source = rank == terms.rank ? slice.source : terms.mailbox(rank);
+          backend.kernels->accumulate({{source, type, kCount, slice.sum}}, {});
+        }
+      });
+    }
+  }
+}
+
+/// Tasks that become rows of one: forwards, backwards, of zeros, and with a row out of line.
+void check_rows(const MakeBackend& make) {
+  constexpr std::int64_t kRows = 12;
+  constexpr std::int64_t kLength = kBlock + 5;
+  constexpr std::int64_t kStride = 400;
+  Image image(5);
+  const std::int64_t from = image.add(DType::f32, kRows * kStride);
+  const std::int64_t to = image.add(DType::bf16, 3 * kRows * kStride);
+  check_against_cpu(make, image, [&](const Backend& backend, std::byte* base) {
+    std::vector<ConvertTask> tasks;
+    const auto add = [&](const void* source, DType type, std::int64_t shift = 0) {
+      void* row = advance(base + to, DType::bf16, std::ssize(tasks) * kStride + shift);
+      tasks.push_back({source, type, row, DType::bf16, kLength});
+    };
+    const auto source = [&](std::int64_t row) {
+      return advance(base + from, DType::f32, row * kStride);
+    };
+    for (std::int64_t row = 0; row < kRows; ++row) add(source(row), DType::f32, row == 7 ? 3 : 0);
+    for (std::int64_t row = kRows; row-- > 0;) add(source(row), DType::f32);
+    for (std::int64_t row = 0; row < kRows; ++row) add(row == 5 ? source(0) : nullptr, DType::bf16);
+    backend.kernels->convert(tasks, {});
   });
 }
 
@@ -167,7 +217,14 @@ TEST_CASE("accumulating and squaring give the CPU's bits") {
   check_accumulate(simulated_backend());
 }
 
-TEST_CASE("casts and copies give the CPU's bits") { check_convert(simulated_backend()); }
+TEST_CASE("an inbox is added in rank order, in one flight or several") {
+  check_inbox(simulated_backend());
+}
+
+TEST_CASE("casts and copies give the CPU's bits") {
+  check_convert(simulated_backend());
+  check_rows(simulated_backend());
+}
 
 TEST_CASE("the exact sum has the CPU's bins") { check_exact_sum(simulated_backend()); }
 
@@ -176,7 +233,9 @@ TEST_CASE("every update rule gives the CPU's bits") { check_every_rule(simulated
 TEST_CASE("on a GPU every kernel gives the CPU's bits", "[gpu]") {
   NEED_GPU();
   check_accumulate(make_backend);
+  check_inbox(make_backend);
   check_convert(make_backend);
+  check_rows(make_backend);
   check_exact_sum(make_backend);
   check_every_rule(make_backend);
 }

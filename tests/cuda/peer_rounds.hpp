@@ -9,12 +9,12 @@
 namespace zerort::test {
 
 /// Each all-reduce multiplies whole numbers by the number of ranks, so any stale or torn read shows
-/// in the end. One-shot and two-shot take turns, and their sizes change the number of teams.
+/// in the end. Their sizes change the number of teams.
 class PeerRounds {
  public:
   static constexpr std::int64_t kElements = 2 * gpu::kTeamWarps * kBlock + 77;
   static constexpr int kRanks = 3;
-  static constexpr int kAllReduces = 24;
+  static constexpr int kAllReduces = 36;
   static constexpr std::int64_t kTensorBytes = round_up(4 * kElements, kAlignment);
   static constexpr std::int64_t kRankBytes =
       gpu::Peers::window_bytes(kTensorBytes, kRanks) + kTensorBytes;
@@ -34,22 +34,12 @@ class PeerRounds {
   static void run(std::byte* memory, int rank, std::uint32_t* alarm, const Launch& launch) {
     gpu::Peers peers{{}, kTensorBytes, rank, kRanks, 0, alarm, 60'000'000'000};
     for (int each = 0; each < kRanks; ++each) peers.windows[each] = memory + each * kRankBytes;
-    const auto shoot = [&]<class Piece>(const std::vector<Piece>& pieces) {
-      ++peers.round;
-      gpu::Shot<gpu::Slice<Piece>> shot{{}, peers};
-      for (const Piece& piece : pieces) shot.batch.add({piece, 0});
-      launch(shot);
-    };
     void* values = tensor(memory, rank);
     for (int turn = 0; turn < kAllReduces; ++turn) {
-      if (turn % 2 == 0) {
-        shoot(std::vector<ReducePiece>{
-            {gpu::kEveryone, DType::i32, count_of(turn), values, {values, DType::i32}}});
-      } else {
-        const TwoShots shots(values, DType::i32, count_of(turn), kRanks);
-        shoot(shots.reduce);
-        shoot(shots.gather);
-      }
+      ++peers.round;
+      gpu::Shot shot{{}, peers};
+      shot.batch.add({{kEveryone, DType::i32, count_of(turn), values, {values, DType::i32}}, 0});
+      launch(shot);
     }
   }
 

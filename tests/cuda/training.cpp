@@ -5,6 +5,7 @@
 
 #include "runtime/runtime.hpp"
 #include "tests/support/simulated_gpu.hpp"
+#include "tests/support/simulated_hosts.hpp"
 #include "zerort/zerort.hpp"
 
 namespace zerort::test {
@@ -62,7 +63,7 @@ class Loop {
   ~Loop() { runtime_.device().shut_down(); }
 
   StepResult micro_batch() {
-    const float scale = 1 + static_cast<float>(*engine_.micro_batch()) / 7;
+    const float scale = 1 + static_cast<float>(engine_.micro_batch().value()) / 7;
     for (int i = 0; i < kUnits; ++i) forward(i, scale);
     for (int i = kUnits; i-- > 0;) backward(i);
     return engine_.step({.stream = stream_});
@@ -129,6 +130,7 @@ Trained train_rank(Engine& engine, const std::vector<Layer>& layers, const Train
     trained.read_backs += read_backs();
   }
   trained.memory = engine.memory();
+  if (gpu != nullptr) trained.overlaps = gpu->overlaps;
   for (const Layer& layer : layers) {
     for (const auto& [parameter, size] : {std::pair(layer.matrix, kMatrix), {layer.bias, 41}}) {
       trained.masters.resize(trained.masters.size() + size);
@@ -151,7 +153,7 @@ Trained train_on(DeviceKind device, const MakeBackend& make, const Training& tra
   const bool saves = !training.checkpoints.empty();
   const bool resumes = saves && std::filesystem::exists(training.checkpoints);
   Trained first;
-  World::run_threads(training.ranks, [&](World& world) {
+  const auto train = [&](World& world, const auto&...) {
     Model model;
     const std::vector<Layer> layers = declare_layers(model);
     Engine engine = Runtime::start(
@@ -160,7 +162,9 @@ Trained train_on(DeviceKind device, const MakeBackend& make, const Training& tra
     Trained trained = train_rank(engine, layers, training);
     if (saves) Checkpoints(engine, training.checkpoints).save();
     if (world.rank() == 0) first = std::move(trained);
-  });
+  };
+  training.hosts.empty() ? World::run_threads(training.ranks, train)
+                         : run_on_hosts(training.hosts, train);
   return first;
 }
 

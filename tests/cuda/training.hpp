@@ -19,6 +19,8 @@ struct Training {
   /// Resumes from here if there is a checkpoint, and saves here at the end.
   std::filesystem::path checkpoints;
   int steps = 3;
+  /// Of each rank. Empty is one host.
+  std::vector<int> hosts;
 };
 
 struct Trained {
@@ -28,6 +30,8 @@ struct Trained {
   /// In the last step. Read-backs are counted only on the simulated GPU.
   std::int64_t allocations = 0;
   std::int64_t read_backs = 0;
+  /// In all steps, on the simulated GPU.
+  std::int64_t overlaps = 0;
 
   bool same_bits(const Trained& other) const;
 };

@@ -5,6 +5,7 @@
 
 #include "runtime/runtime.hpp"
 #include "tests/cuda/mirror.hpp"
+#include "tests/support/memory_report.hpp"
 #include "tests/support/scratch.hpp"
 
 namespace zerort::test {
@@ -36,11 +37,6 @@ std::vector<Training> every_placement(int ranks) {
           {ranks, 3, {kOffloadOptimizer, kOffloadParam}}};
 }
 
-std::int64_t bytes_under(const Trained& trained, std::string_view label) {
-  const auto use = std::ranges::find(trained.memory.allocated, label, &MemoryUse::label);
-  return use == trained.memory.allocated.end() ? 0 : use->current_bytes;
-}
-
 }  // namespace
 
 TEST_CASE("training gives the CPU's bits in whatever order the streams run") {
@@ -53,6 +49,49 @@ TEST_CASE("training gives the CPU's bits in whatever order the streams run") {
       CHECK(simulated(training, {.seed = ++runs, .peer_memory = peer_memory}).same_bits(expected));
     }
   }
+}
+
+TEST_CASE("hosts of several GPUs give the bits of the same hosts on the CPU") {
+  using Hosts = std::vector<int>;
+  // Equal hosts, unequal ones, one with a single rank, and ranks that are dealt out in turn.
+  const auto [hosts, stage, key, value] = GENERATE(table<Hosts, int, std::string, std::string>(
+      {{{0, 0, 1, 1}, 0, "communication_data_type", "bf16"},
+       {{0, 0, 1, 1}, 0, "optimizer", R"({"type": "Muon"})"},
+       {{0, 1, 0, 1, 0, 1}, 1, "zerort.reduction.algorithm", "hierarchical"},
+       {{0, 0, 0, 1, 1}, 2, "zerort.reduction.algorithm", "hierarchical"},
+       {{0, 0, 1, 1, 2, 2}, 3, "zerort.reduction.algorithm", "hierarchical"},
+       {{0, 0, 1}, 3, "zerort.check_collectives", "true"},
+       {{0, 0, 1, 1}, 3, "optimizer", R"({"type": "Muon"})"},
+       {{0, 0, 1, 1}, 3, "zerort.reduction.algorithm", "ordered"}}));
+  const auto ranks = static_cast<int>(hosts.size());
+  const Training training{
+      ranks, stage, {{key, value}, {"train_batch_size", std::to_string(2 * ranks)}}, {}, 2, hosts};
+  const Trained expected = on_cpu(training);
+  for (const bool peer_memory : {true, false}) {
+    CAPTURE(hosts, stage, key, value, peer_memory);
+    CHECK(
+        simulated(training, {.seed = 1U + stage, .peer_memory = peer_memory}).same_bits(expected));
+  }
+}
+
+TEST_CASE("a bucket is summed on its host while the last one crosses the network") {
+  // At stage 2 no gather is under way in the backward pass, so only a reduction can be.
+  const Training training{4, 2, {}, {}, 1, {0, 0, 1, 1}};
+  unsigned seed = 0;
+  while (seed < 40 && simulated(training, {.seed = seed}).overlaps == 0) ++seed;
+  CHECK(seed < 40);
+}
+
+TEST_CASE("the stand-in for NCCL refuses calls that have no one order") {
+  const auto ignores = [](std::string_view a, std::string_view b) {
+    return a == "gather" && b == "reduce";
+  };
+  std::string error;
+  for (unsigned seed = 0; seed < 40 && error.find("no one order") == std::string::npos; ++seed) {
+    error = error_of(
+        [&] { simulated({2, 3}, {.seed = seed, .peer_memory = false, .ignores_wait = ignores}); });
+  }
+  CHECK_HAS(error, "NCCL's calls have no one order");
 }
 
 TEST_CASE("on a GPU training gives the CPU's bits", "[gpu]") {
@@ -82,7 +121,6 @@ TEST_CASE("every optimizer and reduction gives the same bits with offload as wit
                                                 {"optimizer", R"({"type": "Muon"})"},
                                                 {"optimizer", R"({"type": "Lion"})"},
                                                 {"optimizer", R"({"type": "Adagrad"})"},
-                                                {"zerort.reduction.algorithm", "hierarchical"},
                                                 {"zerort.reduction.algorithm", "native"}}));
   CAPTURE(key, value);
   const Training plain{2, 3, {{key, value}}};
@@ -170,14 +208,16 @@ TEST_CASE("offload moves the state off the GPU") {
   const Trained optimizer = simulated({2, 3, {kOffloadOptimizer}});
   const Trained both = simulated({2, 3, {kOffloadOptimizer, kOffloadParam}});
   for (const std::string label : {"masters", "moments"}) {
-    CHECK(bytes_under(plain, label) > 0);
-    CHECK(bytes_under(optimizer, label) == 0);
+    CHECK(bytes_under(plain.memory, label) > 0);
+    CHECK(bytes_under(optimizer.memory, label) == 0);
   }
-  CHECK(bytes_under(optimizer, "offloaded moments") == bytes_under(plain, "moments"));
-  CHECK(bytes_under(optimizer, "offloaded masters") == bytes_under(plain, "moments") / 2);
-  CHECK(bytes_under(both, "weights") == 4 * kAlignment);  // The resident biases.
-  CHECK(bytes_under(both, "offloaded weights") ==
-        bytes_under(optimizer, "weights") - 4 * kAlignment);
+  CHECK(bytes_under(optimizer.memory, "offloaded moments") == bytes_under(plain.memory, "moments"));
+  CHECK(bytes_under(optimizer.memory, "offloaded masters") ==
+        bytes_under(plain.memory, "moments") / 2);
+  const std::int64_t biases = bytes_of(DType::bf16, kBlock) * 2 * 4;  // A block for each rank.
+  CHECK(bytes_under(both.memory, "weights") == biases);
+  CHECK(bytes_under(both.memory, "offloaded weights") ==
+        bytes_under(optimizer.memory, "weights") - biases);
   CHECK(both.allocations == 0);
 }
 

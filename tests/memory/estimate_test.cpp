@@ -1,9 +1,9 @@
 #include "runtime/planning/estimate.hpp"
 
-#include <algorithm>
 #include <map>
 
 #include "tests/support/check.hpp"
+#include "tests/support/memory_report.hpp"
 #include "zerort/zerort.hpp"
 
 namespace zerort::test {
@@ -78,9 +78,7 @@ TEST_CASE("an estimate is what the engine goes on to allocate, under every label
   const Estimate expected = estimate(settings_of(config), spec, {ranks, ranks});
   for (const MemoryEstimate& use : expected.memory) {
     CAPTURE(use.label);
-    const auto held = std::ranges::find(report.allocated, use.label, &MemoryUse::label);
-    const std::int64_t bytes = held == report.allocated.end() ? 0 : held->peak_bytes;
-    CHECK(use.bytes == Approx(bytes).epsilon(0.01));
+    CHECK(use.bytes == Approx(use_under(report, use.label).peak_bytes).epsilon(0.01));
   }
   CHECK(expected.peak_bytes == Approx(report.total.peak_bytes).epsilon(0.01));
 }

@@ -30,8 +30,9 @@ std::vector<double> figures(const Finished& run, const std::string& key) {
 TEST_CASE("plan's state is the manual's bytes a parameter, at full precision and compact") {
   const auto [kind, bytes] =
       GENERATE(table<std::string, double>({{"full", 10.125}, {"compact", 3.0625}}));
-  const Finished run = run_plan(
-      {"--parameters", "7.5B", "--ranks", "64", "--json", "--set", "zerort.state=" + kind});
+  const Finished run =
+      run_plan({"--parameters", "7.5B", "--ranks", "64", "--json", "--set", "zerort.state=" + kind,
+                "--set", "zero_optimization.stage3_param_persistence_threshold=0"});
   CHECK_HAS(run.out, R"("state": ")" + kind);
   const double formulas[] = {6 + bytes, 6 + bytes / 64, 2 + (4 + bytes) / 64, (6 + bytes) / 64};
   for (int stage = 0; stage < 4; ++stage) {
@@ -56,6 +57,38 @@ TEST_CASE("plan's traffic follows the stage's collectives") {
   }
 }
 
+TEST_CASE("plan's time is the bytes over the speeds that it is given, and a latency for each hop") {
+  const auto plan = [](const char* speed, const char* latency) {
+    return run_plan({"--parameters", "7.5B", "--ranks", "16", "--ranks-per-host", "1", "--json",
+                     "--set", "zerort.reduction.algorithm=native", "--network-link", speed,
+                     "--latency", latency});
+  };
+  const auto seconds = [](const Finished& run) { return figures(run, "communication_seconds")[3]; };
+  const Finished instant = plan("10GB/s", "0");
+  CHECK(seconds(instant) == Approx(7.5e9 * (2 + 2 + 2) * 15 / 16 / 10e9).epsilon(0.02));
+  for (const char* same : {"80Gbit/s", "80 Gb/s", "80Gbps"}) {
+    CHECK(seconds(plan(same, "0")) == seconds(instant));
+  }
+  // A ring of 16 has 15 hops. One group at the boundary holds the gathers of all the small tensors.
+  const double rings = (seconds(plan("10GB/s", "1000")) - seconds(instant)) / 15e-3;
+  CHECK(rings == Approx(std::round(rings)));
+  CHECK(rings > figures(instant, "reduce")[3]);
+  CHECK(rings < figures(instant, "reduce")[3] + figures(instant, "gather")[3]);
+}
+
+TEST_CASE("plan refuses a link's speed that is wrong or missing, and names it") {
+  const auto error = [](const Words& options) {
+    Words all{"--parameters", "1B", "--ranks", "16"};
+    all.insert(all.end(), options.begin(), options.end());
+    return run_plan(all).err;
+  };
+  for (const char* speed : {"50", "50GB", "fast", "0GB/s", "-1GB/s", "nanGB/s", "B/s"}) {
+    CHECK_HAS(error({"--network-link", "1GB/s", "--host-link", speed}), "--host-link is '");
+  }
+  CHECK_HAS(error({"--host-link", "450GB/s"}), "also needs --network-link");
+  CHECK_HAS(error({"--latency", "nan"}), "--latency");
+}
+
 TEST_CASE("plan counts a host's one copy of the weights on the CPU") {
   const Finished run = run_plan({"--parameters", "124439808", "--ranks", "8", "--ranks-per-host",
                                  "4", "--set", "zerort.device=cpu", "--json"});
@@ -76,7 +109,8 @@ TEST_CASE("plan says when its figures are for the CPU, and how to get a GPU's") 
 
 TEST_CASE("plan's stand-in has the parameters that were asked for, at any size") {
   const double count = GENERATE(1e6, 3e6, 13.8e6, 20e6, 350e6, 70e9);
-  const Finished run = run_plan({"--parameters", std::to_string(count), "--ranks", "1", "--json"});
+  const Finished run = run_plan({"--parameters", std::to_string(count), "--ranks", "1", "--set",
+                                 "zerort.device=cpu", "--json"});
   CHECK(figures(run, "weights")[0] == Approx(2 * count).epsilon(0.001));
 }
 

@@ -48,12 +48,6 @@ std::vector<MemoryReport> memory_of(int layer_count, int stage, const Keys& keys
   })[0];
 }
 
-std::int64_t bytes_under(const MemoryReport& report, std::string_view label) {
-  const auto use = std::find_if(report.allocated.begin(), report.allocated.end(),
-                                [&](const MemoryUse& each) { return each.label == label; });
-  return use == report.allocated.end() ? 0 : use->current_bytes;
-}
-
 std::ptrdiff_t entries_in(const char* directory) {
   return std::distance(std::filesystem::directory_iterator(directory), {});
 }
@@ -94,7 +88,7 @@ TEST_CASE("each stage holds no more than its formula") {
   const auto state = static_cast<double>(
       report.total.current_bytes - bytes_under(report, "gradient buffers") -
       bytes_under(report, "gather buffers") - bytes_under(report, "offload buffers") -
-      bytes_under(report, "offloaded weights"));
+      bytes_under(report, "offloaded weights") - bytes_under(report, "inboxes"));
   CHECK(state <= 1.02 * bytes_a_parameter[stage] * 8 * kLayer);
   CHECK(report.total.peak_bytes == report.total.current_bytes);
 }

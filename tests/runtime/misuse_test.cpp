@@ -8,6 +8,9 @@
 namespace zerort::test {
 namespace {
 
+/// GPUs would find a slip only at the boundary, as tests/cuda/out_of_step_test.cpp shows.
+const Keys::value_type kChecked{"zerort.check_collectives", "true"};
+
 struct Misuse {
   const char* cause;
   void (*commit)(Rig&);
@@ -158,7 +161,7 @@ TEST_CASE("a failure while starting reaches every rank") {
 
 TEST_CASE("ranks that gather differently are all told both operations") {
   const bool other_tensor = GENERATE(false, true);
-  const Config config = config_for(3, 2, {{"zerort.timeout_seconds", "20"}});
+  const Config config = config_for(3, 2, {{"zerort.timeout_seconds", "20"}, kChecked});
   for (const std::string& error : on_ranks(2, [&](World& world) {
          Rig rig(world, config, {{"a", {600}, "A"}, {"b", {600}, "B"}});
          return error_of<CommunicationError>([&] {
@@ -218,7 +221,9 @@ TEST_CASE("a stalled rank is named when the timeout ends") {
   std::latch reported(1);
   const auto errors = on_ranks(2, [&](World& world) {
     world.set_timeout(std::chrono::seconds(in_config ? 30 : 2));
-    Rig rig(world, config_for(2, 2, {{"zerort.timeout_seconds", in_config ? "2" : "null"}}), kPair);
+    Rig rig(world,
+            config_for(2, 2, {{"zerort.timeout_seconds", in_config ? "2" : "null"}, kChecked}),
+            kPair);
     if (world.rank() == 1) reported.wait();
     std::string error = error_of<CommunicationError>([&] { rig.engine.step(); });
     if (world.rank() == 0) reported.count_down();

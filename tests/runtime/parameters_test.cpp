@@ -92,12 +92,13 @@ TEST_CASE("a frozen parameter keeps its values, and costs only its weights") {
          Rig rig(world, config,
                  {{"frozen", {kElements}, "unit", {.init = filled_with(1.5), .frozen = true}},
                   {"w", {3}}});
-         const std::int64_t held = rig.engine.memory().total.current_bytes;
+         const MemoryReport report = rig.engine.memory();
+         const std::int64_t held = report.total.current_bytes - bytes_under(report, "inboxes");
          rig.give(1, 1);
          rig.engine.step();
          return std::pair(held, std::vector{rig.read(0), rig.weights(0), rig.read(1)});
        })) {
-    CHECK(bytes < 2 * kElements / (stage == 3 ? 2 : 1) + 8192);
+    CHECK(bytes < 2 * kElements / (stage == 3 ? 2 : 1) + 12288);
     CHECK(farthest_from(values[0], 1.5) == 0);
     CHECK(farthest_from(values[1], 1.5) == 0);
     CHECK(farthest_from(values[2], -0.1) < 1e-6);

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "tests/support/check.hpp"
+#include "tests/support/memory_report.hpp"
 #include "zerort/zerort.hpp"
 
 namespace zerort::test {

@@ -34,10 +34,12 @@ Buffer SimulatedGpu::allocate(std::int64_t bytes) {
   if (bytes > free_bytes()) fail<MemoryError>("GPU 0 has {} free", format_bytes(free_bytes()));
   void* data = simulation_.take_memory(bytes);
   *free_bytes_ -= bytes;
-  return {{data, [bytes, free_bytes = free_bytes_](void* memory) {
-             Simulation::instance().give_memory(memory, bytes);
-             *free_bytes += bytes;
-           }}};
+  std::shared_ptr<void> memory(data, [bytes, free_bytes = free_bytes_](void* taken) {
+    Simulation::instance().give_memory(taken, bytes);
+    *free_bytes += bytes;
+  });
+  last_allocated_ = memory;
+  return {std::move(memory)};
 }
 
 Buffer SimulatedGpu::allocate_host(std::int64_t bytes) {

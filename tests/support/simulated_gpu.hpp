@@ -24,6 +24,18 @@ struct SimulatedOptions {
   std::function<bool(std::string_view waiting, std::string_view awaited)> ignores_wait;
 };
 
+/// What a rank has asked of its GPU so far.
+struct SimulatedCounts {
+  std::int64_t gather_calls = 0;  ///< Of NCCL, as `zerort plan` counts them.
+  std::int64_t reduce_calls = 0;
+  std::int64_t launches = 0;  ///< Kernels, and groups of NCCL's calls.
+
+  SimulatedCounts operator-(const SimulatedCounts& earlier) const {
+    return {gather_calls - earlier.gather_calls, reduce_calls - earlier.reduce_calls,
+            launches - earlier.launches};
+  }
+};
+
 class SimulatedGpu final : public Gpu {
  public:
   explicit SimulatedGpu(SimulatedOptions options);
@@ -47,8 +59,19 @@ class SimulatedGpu final : public Gpu {
 
   /// Queues work that may touch the device's memory, as a caller's kernel would.
   void launch(Stream stream, std::function<void()> run, std::function<bool()> ready = {});
+  /// As it was before any ledger wrapped it.
+  Buffer last_allocated() const { return {last_allocated_.lock()}; }
   /// Copies to the host so far.
   std::int64_t read_backs() const { return read_backs_; }
+
+  SimulatedCounts counts;
+  /// Groups of calls, on any communicator.
+  struct {
+    std::atomic<std::int64_t> issued = 0;
+    std::atomic<std::int64_t> finished = 0;
+  } nccl;
+  /// Peer kernels that started while an earlier group of NCCL's had yet to end.
+  std::atomic<std::int64_t> overlaps = 0;
 
  private:
   std::shared_ptr<Simulation::Queue> queue(Stream stream) const;
@@ -57,6 +80,7 @@ class SimulatedGpu final : public Gpu {
   SimulatedOptions options_;
   std::shared_ptr<std::atomic<std::int64_t>> free_bytes_;
   std::atomic<std::int64_t> read_backs_ = 0;
+  std::weak_ptr<void> last_allocated_;
   mutable std::mutex mutex_;
   std::vector<std::shared_ptr<Simulation::Queue>> queues_;  // The default stream's is first.
 };

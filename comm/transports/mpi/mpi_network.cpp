@@ -29,6 +29,31 @@ struct MpiGroup {
   MPI_Op additions[3] = {MPI_SUM};  // By DType.
 };
 
+/// Keeps a thread that polls in the background out of MPI once the program starts to finalise it,
+/// which MPI_Finalized() tells only when that is over.
+struct FinalizeGuard {
+  static std::shared_ptr<FinalizeGuard> attach() {
+    using Shared = std::shared_ptr<FinalizeGuard>;
+    // The first thing that MPI_Finalize() does is to delete MPI_COMM_SELF's attributes.
+    const auto on_finalize = [](MPI_Comm, int /*key*/, void* attribute, void* /*extra*/) {
+      const std::unique_ptr<Shared> guard(static_cast<Shared*>(attribute));
+      const std::lock_guard lock((*guard)->mutex);
+      (*guard)->finalizing = true;
+      return MPI_SUCCESS;
+    };
+    auto guard = std::make_shared<FinalizeGuard>();
+    int key = 0;
+    check_mpi(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_finalize, &key, nullptr),
+              "MPI_Comm_create_keyval");
+    check_mpi(MPI_Comm_set_attr(MPI_COMM_SELF, key, new Shared(guard)), "MPI_Comm_set_attr");
+    MPI_Comm_free_keyval(&key);
+    return guard;
+  }
+
+  std::mutex mutex;
+  bool finalizing = false;
+};
+
 class MpiNetwork final : public Network {
  public:
   explicit MpiNetwork(MPI_Comm communicator) : communicator_(communicator) {}
@@ -38,6 +63,8 @@ class MpiNetwork final : public Network {
   }
 
   std::optional<int> poll(std::span<std::byte> message, int tag) override {
+    const std::lock_guard lock(guard_->mutex);
+    if (guard_->finalizing) return std::nullopt;
     int arrived = 0;
     MPI_Status status;
     check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, tag, communicator_, &arrived, &status), "MPI_Iprobe");
@@ -83,6 +110,7 @@ class MpiNetwork final : public Network {
 
  private:
   MPI_Comm communicator_;
+  std::shared_ptr<FinalizeGuard> guard_ = FinalizeGuard::attach();
 };
 
 }  // namespace

@@ -31,6 +31,12 @@ Address Endpoint::new_address() {
 
 void Endpoint::report_error(std::string_view cause) noexcept { notify(everyone_, 0, cause); }
 
+bool Endpoint::summoned(const Address& mine) {
+  const std::lock_guard lock(mutex_);
+  collect();
+  return summoned_groups_.contains(mine.tag);
+}
+
 std::optional<Farewell> Endpoint::find_farewell(const Address& mine, std::uint64_t operations) {
   const std::lock_guard lock(mutex_);
   collect();
@@ -79,6 +85,8 @@ void Endpoint::collect() {
     if (!rank) return;
     if (notice.group == kNoticeTag) {
       last_errors_[*rank] = notice.text;
+    } else if (notice.operations == kSummons) {
+      summoned_groups_.insert(notice.group);
     } else {
       farewells_.emplace(notice.group, Farewell{*rank, notice.operations, notice.text});
     }

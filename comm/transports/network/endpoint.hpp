@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -41,7 +42,9 @@ class Endpoint {
   /// To a group's members it is a farewell, whose `text` is the failure.
   void notify(std::span<const Address> to, std::uint64_t operations,
               std::string_view text) noexcept;
+  void summon(std::span<const Address> members) noexcept { notify(members, kSummons, {}); }
 
+  bool summoned(const Address& mine);
   /// A farewell that leaves a group's next operation after `operations` without a member.
   std::optional<Farewell> find_farewell(const Address& mine, std::uint64_t operations);
   Suspect suspect(int rank);
@@ -50,6 +53,8 @@ class Endpoint {
 
  private:
   struct Notice;
+  /// In the place of a farewell's operations.
+  static constexpr std::uint64_t kSummons = UINT64_MAX;
 
   void collect();
 
@@ -62,6 +67,7 @@ class Endpoint {
   std::list<std::unique_ptr<Transfers>> sent_;
   std::vector<std::string> last_errors_;
   std::multimap<int, Farewell> farewells_;
+  std::set<int> summoned_groups_;
 };
 
 }  // namespace zerort

@@ -61,6 +61,13 @@ const NativeSum& NetworkChannel::native_sum() {
   return native_sum_.emplace(network().native_sum(ranks));
 }
 
+std::optional<std::string> NetworkChannel::find_lost(const Tag& tag) const {
+  const std::optional<Farewell> farewell = group_.endpoint->find_farewell(address(), UINT64_MAX);
+  if (!farewell) return host_.find_lost(tag);
+  if (!farewell->failure.empty()) return farewell->failure;
+  return left_during(tag, group_.endpoint->suspect(farewell->rank));
+}
+
 void NetworkChannel::meet(std::uint64_t signature) {
   Header& mine = headers_[group_.rank];
   mine.signature = signature;

@@ -49,6 +49,12 @@ class NetworkChannel {
   /// Collective the first time. Empty if the network has none.
   const NativeSum& native_sum();
 
+  // Any thread may call these.
+
+  /// What to say if a member has left the group, after however many operations.
+  std::optional<std::string> find_lost(const Tag& tag) const;
+  void summon() const noexcept { group_.endpoint->summon(group_.members); }
+  bool summoned() const { return group_.endpoint->summoned(address()); }
   void cancel() noexcept { cancelled_ = true; }
   Seconds time_waiting() const { return Seconds(seconds_waiting_.load()); }
 

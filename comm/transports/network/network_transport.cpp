@@ -17,19 +17,23 @@ std::int64_t lane_bytes_for(int ranks) {
   return round_up(std::clamp<std::int64_t>(kBoxBytes / ranks, 16 << 10, 512 << 10), kAlignment);
 }
 
-/// What one owner has in a round.
+/// The part of an owner's lane that one message carries, with the gaps between its slices.
 struct Load {
-  std::int64_t extent = 0;  // With the gaps between slices.
+  void add(const Slice& slice, DType type) {
+    if (payload == 0) start = slice.staged_at;
+    extent = slice.staged_at + bytes_of(type, slice.count) - start;
+    payload += bytes_of(type, slice.count);
+  }
+
+  std::int64_t start = 0;
+  std::int64_t extent = 0;
   std::int64_t payload = 0;
 };
 
-template <class Piece>
-std::vector<Load> loads_of(std::span<const Piece> pieces, const Round& round, int owners) {
+std::vector<Load> loads_of(std::span<const ReducePiece> pieces, const Round& round, int owners) {
   std::vector<Load> loads(owners);
   for (const Slice& slice : round) {
-    const Piece& piece = pieces[slice.piece];
-    loads[piece.owner].extent = slice.staged_at + bytes_of(piece.type, slice.count);
-    loads[piece.owner].payload += bytes_of(piece.type, slice.count);
+    loads[pieces[slice.piece].owner].add(slice, pieces[slice.piece].type);
   }
   return loads;
 }
@@ -166,7 +170,7 @@ void NetworkTransport::sum_natively(const Tag& tag, const NativeReduce& reduce) 
   if (!channel_.native_sum()) return Transport::sum_natively(tag, reduce);
   // The library does not say what it sent. This is what a ring would have.
   if (!is_near((rank() + 1) % size())) {
-    channel_.group().endpoint->network_bytes += (size() - 1) * bytes_of(reduce.type, reduce.count);
+    count_network_bytes((size() - 1) * bytes_of(reduce.type, reduce.count));
   }
 }
 
@@ -220,7 +224,7 @@ void NetworkTransport::send_terms(std::span<const ReducePiece> pieces, const Rou
     }
     if (const std::int64_t bytes = loads[peer].extent; bytes > 0) {
       channel_.send(*buffers.transfers, buffers.to(peer), bytes, peer);
-      channel_.group().endpoint->network_bytes += loads[peer].payload;
+      count_network_bytes(loads[peer].payload);
     }
   }
 }
@@ -245,24 +249,31 @@ void NetworkTransport::pass_terms_on_host(const Tag& tag, std::span<const Reduce
 void NetworkTransport::send_slices(std::span<const GatherPiece> pieces, const Round& round,
                                    RoundBuffers& buffers) {
   std::vector<ConvertTask> casts;
+  std::vector<Load> from_owners(size());
+  std::vector<Load> to_hosts(hosts_.count());
   for (const Slice& slice : round) {
     const GatherPiece& piece = pieces[slice.piece];
+    if (goes_to_host(piece, hosts_.host_of(rank())))
+      from_owners[piece.owner].add(slice, piece.type);
     if (piece.owner != rank()) continue;
     casts.push_back({advance(piece.source, piece.source_type, slice.begin), piece.source_type,
                      buffers.to(0) + slice.staged_at, piece.type, slice.count});
+    for (int host = 0; host < hosts_.count(); ++host) {
+      if (goes_to_host(piece, host)) to_hosts[host].add(slice, piece.type);
+    }
   }
   for_each_range(casts, threads(), cpu::convert);
 
-  const std::vector<Load> loads = loads_of(pieces, round, size());
   for (int step = 1; step < size(); ++step) {
     const int peer = (rank() + step) % size();
     if (is_near(peer)) continue;
-    if (loads[peer].extent > 0 && relay(peer, rank()) == rank()) {
-      channel_.receive(*buffers.transfers, buffers.from(peer), loads[peer].extent, peer);
+    if (const Load& in = from_owners[peer]; in.extent > 0 && relay(peer, rank()) == rank()) {
+      channel_.receive(*buffers.transfers, buffers.from(peer) + in.start, in.extent, peer);
     }
-    if (loads[rank()].extent > 0 && relay(rank(), peer) == peer) {
-      channel_.send(*buffers.transfers, buffers.to(0), loads[rank()].extent, peer);
-      channel_.group().endpoint->network_bytes += loads[rank()].payload;
+    const Load& out = to_hosts[hosts_.host_of(peer)];
+    if (out.extent > 0 && relay(rank(), peer) == peer) {
+      channel_.send(*buffers.transfers, buffers.to(0) + out.start, out.extent, peer);
+      count_network_bytes(out.payload);
     }
   }
 }
@@ -272,7 +283,9 @@ void NetworkTransport::hand_out_slices(const Tag& tag, std::span<const GatherPie
   std::vector<GatherPiece> slices;
   for (const Slice& slice : round) {
     const GatherPiece& piece = pieces[slice.piece];
+    if (!goes_to_host(piece, hosts_.host_of(rank()))) continue;
     GatherPiece& near = slices.emplace_back(piece);
+    if (piece.receiver != kEveryone) near.receiver = hosts_.local_rank_of(piece.receiver);
     near.count = slice.count;
     near.destination = advance(piece.destination, piece.type, slice.begin);
     if (is_near(piece.owner)) {

@@ -48,10 +48,15 @@ class NetworkTransport final : public Transport {
   void report_error(std::string_view cause) noexcept override;
   void cancel() noexcept override;
   std::optional<std::string> lost_peer(const Tag& during) const override {
-    return host_->lost_peer(during);
+    return channel_.find_lost(during);
   }
+  void summon() noexcept override { channel_.summon(); }
+  bool summoned() const override { return channel_.summoned(); }
   Seconds time_waiting() const override { return channel_.time_waiting() + host_->time_waiting(); }
   std::int64_t network_bytes() const override { return channel_.group().endpoint->network_bytes; }
+  void count_network_bytes(std::int64_t bytes) override {
+    channel_.group().endpoint->network_bytes += bytes;
+  }
 
  private:
   /// One of the two rounds in flight. Each box has a lane for every rank.
@@ -67,6 +72,9 @@ class NetworkTransport final : public Transport {
 
   bool alone() const { return host_->size() == size(); }
   bool is_near(int other) const { return host_of(other) == host_of(rank()); }
+  bool goes_to_host(const GatherPiece& piece, int host) const {
+    return piece.receiver == kEveryone || hosts_.host_of(piece.receiver) == host;
+  }
   int relay(int owner, int receiver) const;
 
   template <class Start, class Finish>

@@ -49,6 +49,7 @@ struct Channel::Shared {
   alignas(kAlignment) std::atomic<std::uint32_t> gate;
   std::atomic<std::uint32_t> sleepers;
   std::atomic<bool> any_left;
+  std::atomic<bool> summoned;
 };
 
 struct Channel::Slot {
@@ -131,6 +132,10 @@ void Channel::cancel() noexcept {
   slot(rank_).leaving = true;
   if (shared_->sleepers > 0) wake_all(shared_->gate);
 }
+
+void Channel::summon() noexcept { shared_->summoned = true; }
+
+bool Channel::summoned() const { return shared_->summoned; }
 
 Channel::Slot& Channel::slot(int rank) const { return reinterpret_cast<Slot*>(shared_ + 1)[rank]; }
 

@@ -69,6 +69,8 @@ class Channel {
   /// The same, or if it has left or cancelled.
   std::optional<std::string> find_lost(const Tag& tag) const;
   void cancel() noexcept;
+  void summon() noexcept;
+  bool summoned() const;
   Seconds time_waiting() const { return Seconds(seconds_waiting_.load()); }
 
   Seconds timeout = kDefaultTimeout;

@@ -45,6 +45,8 @@ class ShmTransport final : public Transport {
   std::optional<std::string> lost_peer(const Tag& during) const override {
     return channel_.find_lost(during);
   }
+  void summon() noexcept override { channel_.summon(); }
+  bool summoned() const override { return channel_.summoned(); }
   Seconds time_waiting() const override { return channel_.time_waiting(); }
   std::int64_t network_bytes() const override { return 0; }
 

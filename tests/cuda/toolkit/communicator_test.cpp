@@ -57,7 +57,9 @@ TEST_CASE("on a GPU NCCL runs a group of transfers and can then be aborted", "[g
     lone.links.transfer({{{Transfer::Kind::send, 0, base + from, kSize},
                           {Transfer::Kind::receive, 0, base + to, kSize}}},
                         {});
-    lone.links.transfer({{{Transfer::Kind::broadcast, 0, base + to, kSize}}}, {});
+    lone.links.transfer({{{Transfer::Kind::broadcast, 0, base + to, kSize},
+                          {Transfer::Kind::all_gather, 0, base + from, kSize}}},
+                        {});
   });
   CHECK(first_difference(found, expected) == -1);
   lone.links.abort();
@@ -66,8 +68,9 @@ TEST_CASE("on a GPU NCCL runs a group of transfers and can then be aborted", "[g
 
 TEST_CASE("the checks for several processes pass on the CPU") {
   if (std::string_view(ZERORT_CUDA_RANKS).empty()) SKIP_TEST("the build found no NCCL library");
+  const std::string check = GENERATE("native", "muon", "hierarchical", "out_of_step");
   const Finished job =
-      run_to_end(launched(2, {ZERORT_CUDA_RANKS, GENERATE("native", "muon"), "cpu"}));
+      run_to_end(launched(check == "hierarchical" ? 4 : 2, {ZERORT_CUDA_RANKS, check, "cpu"}));
   INFO(job.out << job.err);
   CHECK(job.code == 0);
 }

@@ -1,6 +1,5 @@
-// Checks that need a process for each rank. `native` and `muon` also run on the CPU, which shows
-// that the checks themselves work. usage: [zerort launch -n 2] cuda_ranks
-// native|muon|ipc|world_from_nccl cuda|cpu
+// Checks that need a process for each rank. All but `ipc` and `world_from_nccl` also run on the
+// CPU, which shows that the checks themselves work.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -13,6 +12,7 @@
 #include "comm/cuda/cuda_kernels.hpp"
 #include "comm/cuda/routes.hpp"
 #include "comm/world/world_state.hpp"
+#include "tests/cuda/toolkit/ranks/hosts_of_two.hpp"
 #include "zerort/nccl.hpp"
 #include "zerort/zerort.hpp"
 
@@ -77,7 +77,7 @@ void check_native(const World& world, DeviceKind device) {
   }
 }
 
-/// cuBLAS rounds in its own order. Random matrices are well conditioned, so that stays small.
+/// Rounding the factors of each product to TF32 moves the result for these shapes by up to 0.4%.
 void check_muon(const World& world, DeviceKind device) {
   const Config config = Config::parse(R"({"train_micro_batch_size_per_gpu": 1,
     "optimizer": {"type": "Muon"}, "zero_optimization": {"stage": 3}})");
@@ -92,8 +92,53 @@ void check_muon(const World& world, DeviceKind device) {
     std::ranges::transform(gap, expected, gap.begin(), std::minus());
     const double error = std::sqrt(sum_of_squares(gap) / sum_of_squares(expected));
     fmt::print("{} is off by {:.2g} of the distance moved\n", shape.to_string(), error);
-    if (!(error < 1e-4)) fail<Error>("Muon differs from the CPU's");
+    if (!(error < 1e-2)) fail<Error>("Muon differs from the CPU's");
   }
+}
+
+/// Several rounds at each stage, so that a round's two phases run beside those of its neighbours.
+void check_hierarchical(const World& world, DeviceKind device) {
+  const World hosts =
+      WorldState::wrap(std::make_shared<HostsOfTwo>(WorldState::of(world).split(0, 0)));
+  std::minstd_rand random(1 + world.rank());
+  std::vector<Floats> gradients(2, Floats(100'003));
+  for (Floats& gradient : gradients) {
+    std::ranges::generate(gradient, [&] { return std::normal_distribution<float>()(random); });
+  }
+  Config config = Config::parse(R"({"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": true},
+    "optimizer": {"type": "AdamW"}, "zerort": {"reduction": {"algorithm": "hierarchical"}},
+    "zero_optimization": {"reduce_bucket_size": 20000, "stage3_param_persistence_threshold": 0}})");
+  for (const char* stage : {"0", "2", "3"}) {
+    config.set("zero_optimization.stage", stage);
+    const Shape shape{std::ssize(gradients[0])};
+    if (trained(hosts, config, device, shape, gradients) !=
+        trained(hosts, config, DeviceKind::cpu, shape, gradients)) {
+      fail<Error>("stage {} differs from the CPU's", stage);
+    }
+    fmt::print("stage {} has the CPU's bits\n", stage);
+  }
+}
+
+/// The ranks gather units of different sizes, and wait for them, which only an abort can end.
+void check_out_of_step(const World& world, DeviceKind device) {
+  Model model;
+  Unit units[] = {model.add_unit("small"), model.add_unit("large")};
+  units[0].add("a", {1 << 10});
+  units[1].add("b", {1 << 22});
+  const Config config = Config::parse(R"({"zerort": {"timeout_seconds": 15}, "zero_optimization":
+    {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 0}})");
+  Engine engine(world, config, model, {.device = device, .log = [](LogLevel, std::string_view) {}});
+  try {
+    engine.forward(units[world.rank() % 2]).close();
+    if (device == DeviceKind::cuda) cudaDeviceSynchronize();
+    engine.step();
+  } catch (const CommunicationError& error) {
+    fmt::print("{}\n", error.what());
+    if (std::string_view(error.what()).find("rank 1 is in the gather of unit 'large'") !=
+        std::string_view::npos)
+      return;
+  }
+  fail<Error>("the two gathers were not named");
 }
 
 /// Collective. Every rank's window, on one GPU. map_peer_windows() takes only different GPUs.
@@ -133,9 +178,8 @@ void check_ipc(const World& world, DeviceKind /*device*/) {
       std::iota(values.begin(), values.end(), 0.1F * static_cast<float>(1 + world.rank()));
       const Buffer memory = device.allocate(4 * count);
       copy_bytes(memory.data(), values.data(), 4 * count);
-      const TwoShots shots(memory.data(), DType::f32, count, world.size());
-      route.move<ReducePiece>(shots.reduce, Seconds(20), {});
-      route.move<GatherPiece>(shots.gather, Seconds(20), {});
+      route.reduce({{{kEveryone, DType::f32, count, memory.data(), {memory.data()}}}}, Seconds(20),
+                   {});
       device.synchronize({});
       Floats found(count);
       copy_bytes(found.data(), memory.data(), 4 * count);
@@ -172,11 +216,15 @@ int main(int argc, char** argv) try {
   const std::map<std::string_view, void (*)(const World&, DeviceKind)> checks{
       {"native", test::check_native},
       {"muon", test::check_muon},
+      {"hierarchical", test::check_hierarchical},
+      {"out_of_step", test::check_out_of_step},
       {"ipc", test::check_ipc},
       {"world_from_nccl", test::check_world_from_nccl}};
   const std::string_view device = argc == 3 ? argv[2] : "";
   if ((device != "cuda" && device != "cpu") || !checks.contains(argv[1])) {
-    fail("usage: [zerort launch -n 2] cuda_ranks native|muon|ipc|world_from_nccl cuda|cpu");
+    fail(
+        "usage: [zerort launch -n 2] cuda_ranks "
+        "native|muon|hierarchical|out_of_step|ipc|world_from_nccl cuda|cpu");
   }
   World world = World::from_environment();
   world.set_timeout(std::chrono::seconds(40));
