@@ -163,6 +163,28 @@ void Engine::gradient_unused(Parameter parameter) {
   });
 }
 
+void Engine::expect_gradient(Parameter parameter, std::int64_t moves) {
+  local_call(Runtime::of(*this), nullptr, [&](Runtime& runtime) {
+    runtime.pass.expect(runtime.job.model.index_of(parameter), moves);
+  });
+}
+
+void Engine::begin_backward() {
+  local_call(Runtime::of(*this), &TimeReport::reduce, [&](Runtime& runtime) {
+    check_accumulating(runtime, "begin_backward()");
+    runtime.scopes.carry_on();
+    runtime.scopes.begin_backward();
+  });
+}
+
+void Engine::end_backward() {
+  local_call(Runtime::of(*this), &TimeReport::reduce, [&](Runtime& runtime) {
+    check_accumulating(runtime, "end_backward()");
+    runtime.scopes.carry_on();
+    runtime.scopes.end_backward();
+  });
+}
+
 StepResult Engine::step(const StepOptions& options) {
   const Call call(Runtime::of(*this), &TimeReport::reduce);
   if (!first_half(*runtime_, options)) return {};

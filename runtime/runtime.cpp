@@ -84,7 +84,7 @@ Runtime::Runtime(Job agreed, const std::shared_ptr<Transport>& everyone, Backend
       failure(*everyone),
       buffers({job, streams, ledger.live_gradients(), failure, options.observe}, allocator),
       sums({job, streams, *backend.kernels, clock, state, buffers}, connections, allocator),
-      pass({job, device(), log, clock, failure, buffers, sums}),
+      pass({job, streams, *everyone, log, clock, failure, buffers, sums}),
       gatherer({job, streams, log, state, connections, ledger.gathered_weights()}, allocator),
       scopes(job, failure, pass, gatherer),
       optimizer({job.settings, job.model, job.plan, state, device(), *backend.kernels,

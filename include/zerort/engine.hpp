@@ -177,6 +177,16 @@ class ZERORT_API Engine {
                       Stream stream = {});
   /// Local. Says early that this rank has no gradient for it, so that later ones need not wait.
   void gradient_unused(Parameter parameter);
+  /// Local. For a parameter whose unit gets no backward scope at stage 3. After begin_backward(),
+  /// this rank gives its gradient, if it has one, within `moves` openings and closings of scopes.
+  /// All ranks name the same parameters before their first pass, and may then differ in `moves`.
+  void expect_gradient(Parameter parameter, std::int64_t moves);
+  /// Collective at stage 3. Agrees on when to reduce the gradients that expect_gradient() has
+  /// named.
+  void begin_backward();
+  /// Collective. Reduces and releases every gradient now, and not in step(). If all ranks then run
+  /// another backward pass before step(), its gradients are added to the same micro-batch's.
+  void end_backward();
 
   // The step
 

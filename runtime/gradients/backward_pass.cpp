@@ -1,6 +1,8 @@
 #include "runtime/gradients/backward_pass.hpp"
 
 #include <algorithm>
+#include <set>
+#include <span>
 #include <utility>
 
 #include "base/fail.hpp"
@@ -41,14 +43,14 @@ void BackwardPass::give(std::size_t parameter, const ConstView& gradient,
   const ParameterSpec& spec = parts_.job.model.parameters[parameter];
   const bool flat = gradient.shape() == Shape{spec.elements()};
   if ((gradient.shape() != spec.shape && !flat) || gradient.type() != spec.type() ||
-      gradient.device() != parts_.device.kind()) {
+      gradient.device() != parts_.streams.device.kind()) {
     fail("the gradient of '{}' is {} {} on {}; it must be {} {} on {}", spec.name,
          gradient.shape().to_string(), name_of(gradient.type()), name_of(gradient.device()),
-         spec.shape.to_string(), name_of(spec.type()), name_of(parts_.device.kind()));
+         spec.shape.to_string(), name_of(spec.type()), name_of(parts_.streams.device.kind()));
   }
   try {
-    parts_.device.check_stream(stream);
-    if (spec.elements() > 0) parts_.device.check_address(gradient.address());
+    parts_.streams.device.check_stream(stream);
+    if (spec.elements() > 0) parts_.streams.device.check_address(gradient.address());
   } catch (const InputError& error) {
     fail("the gradient of '{}' cannot be used: {}", spec.name, error.what());
   }
@@ -66,13 +68,58 @@ void BackwardPass::declare_unused(std::size_t parameter) {
 }
 
 void BackwardPass::check_nothing_given(std::string_view call) const {
-  const auto given = std::ranges::find(entries_, Status::given, &Entry::status);
+  const auto given = std::ranges::find(entries_, true, &Entry::given);
   if (given == entries_.end()) return;
   fail("{} came after the gradient of '{}'", call,
        parts_.job.model.parameters[given - entries_.begin()].name);
 }
 
-void BackwardPass::close_scope(std::size_t unit) {
+void BackwardPass::expect(std::size_t parameter, std::int64_t moves) {
+  if (moves < 0) {
+    fail("the gradient of '{}' is expected within {} moves; that must be 0 or more",
+         parts_.job.model.parameters[parameter].name, moves);
+  }
+  if (parts_.job.groups.weights) expected_[parameter] = moves;
+}
+
+void BackwardPass::agree_on_schedule() {
+  const std::vector<std::size_t> buckets = unscoped_buckets();
+  const auto ranks = static_cast<std::size_t>(parts_.everyone.size());
+  std::vector<std::int64_t> moves(buckets.size() * ranks);  // By bucket, and then by rank.
+  for (std::size_t index = 0; index < buckets.size(); ++index) {
+    std::int64_t& own = moves[index * ranks + parts_.everyone.rank()];
+    for (const std::size_t parameter : parts_.job.plan.buckets()[buckets[index]].parameters) {
+      own = std::max(own, expected_.at(parameter));
+    }
+  }
+  advance();
+  parts_.streams.drain();
+  parts_.everyone.all_reduce(fmt::format("the schedule of {} buckets", buckets.size()),
+                             moves.data(), DType::i64, std::ssize(moves));
+  std::vector<BucketQueue::Due> dues;
+  dues.reserve(buckets.size());
+  for (std::size_t index = 0; index < buckets.size(); ++index) {
+    dues.push_back(
+        {std::ranges::max(std::span(moves).subspan(index * ranks, ranks)), buckets[index]});
+  }
+  queue_.schedule(std::move(dues));
+  under_way_ = true;
+  advance();
+}
+
+void BackwardPass::open_scope(std::size_t unit) {
+  if (expected_.empty() || !is_shared(unit)) return;
+  settle_overdue();
+  advance();
+  queue_.count_move();
+}
+
+void BackwardPass::close_scope(std::size_t unit, bool backward) {
+  if (!expected_.empty() && is_shared(unit)) {
+    settle_overdue();
+    queue_.count_move();
+  }
+  if (!backward) return;
   under_way_ = true;
   for (const std::size_t parameter : parts_.job.model.units[unit].parameters) {
     Entry& entry = entries_[parameter];
@@ -93,26 +140,31 @@ void BackwardPass::advance() {
   if (parts_.job.groups.sums && !warned_) warn_of_late_gradient();
 }
 
-void BackwardPass::finish() {
+void BackwardPass::end() {
   for (std::size_t parameter = 0; parameter < entries_.size(); ++parameter) {
-    if (entries_[parameter].status != Status::awaited) continue;
-    if (entries_[parameter].lent) {
-      parts_.failure.record(
-          fmt::format("the gradient of '{}' was still on loan when its micro-batch ended",
-                      parts_.job.model.parameters[parameter].name));
-    }
-    settle(parameter, Status::missing);
+    stop_awaiting(parameter);
   }
   queue_.admit_all();
   issue();
   parts_.buffers.release_read(0);
 
-  for (Entry& entry : entries_) entry = {.lent = entry.lent, .used = entry.used};
+  for (Entry& entry : entries_) {
+    entry = {.lent = entry.lent, .used = entry.used, .given = entry.given};
+  }
+  for (auto& [parameter, moves] : expected_) moves = 0;
   queue_.start_pass();
   under_way_ = false;
+  ++passes_ended_;
+}
+
+void BackwardPass::finish() {
+  if (under_way_ || passes_ended_ == 0) end();
+  for (Entry& entry : entries_) entry.given = false;
+  passes_ended_ = 0;
 }
 
 bool BackwardPass::awaits_gradients() const {
+  if (!under_way_ && passes_ended_ > 0) return false;
   for (std::size_t parameter = 0; parameter < entries_.size(); ++parameter) {
     if (entries_[parameter].status != Status::awaited) continue;
     if (parts_.job.model.parameters[parameter].trainable()) return true;
@@ -154,10 +206,35 @@ void BackwardPass::check_not_lent(std::size_t parameter) const {
   }
 }
 
+std::vector<std::size_t> BackwardPass::unscoped_buckets() const {
+  const Plan& plan = parts_.job.plan;
+  std::set<std::size_t> buckets;
+  for (const auto& [parameter, moves] : expected_) {
+    for (const std::size_t bucket : plan.buckets_of(parameter)) buckets.insert(bucket);
+  }
+  std::erase_if(buckets, [&](std::size_t bucket) {
+    return !std::ranges::all_of(plan.buckets()[bucket].parameters, [&](std::size_t parameter) {
+      return expected_.contains(parameter);
+    });
+  });
+  std::int64_t elements = 0;
+  for (const std::size_t bucket : buckets) elements += plan.buckets()[bucket].elements;
+  // Holding a final norm's gradient until the pass ends costs less than a meeting of all hosts.
+  if (elements <= parts_.job.settings.zero.param_persistence_threshold) return {};
+  return {buckets.begin(), buckets.end()};
+}
+
+// Ranks need not open the same scopes of the other units.
+bool BackwardPass::is_shared(std::size_t unit) const {
+  const ModelSpec& model = parts_.job.model;
+  return std::ranges::any_of(model.units[unit].parameters,
+                             [&](std::size_t index) { return !model.parameters[index].local(); });
+}
+
 void BackwardPass::settle(std::size_t parameter, Status status) {
   under_way_ = true;
   entries_[parameter].status = status;
-  if (status == Status::given) entries_[parameter].used = true;
+  if (status == Status::given) entries_[parameter].used = entries_[parameter].given = true;
   if (!parts_.sums.added_here(parameter)) {
     queue_.settle(parameter);
   } else if (status == Status::given) {
@@ -165,10 +242,30 @@ void BackwardPass::settle(std::size_t parameter, Status status) {
   }
 }
 
+void BackwardPass::stop_awaiting(std::size_t parameter) {
+  if (entries_[parameter].status != Status::awaited) return;
+  if (entries_[parameter].lent) {
+    parts_.failure.record(
+        fmt::format("the gradient of '{}' was still on loan when its micro-batch ended",
+                    parts_.job.model.parameters[parameter].name));
+  }
+  settle(parameter, Status::missing);
+}
+
+void BackwardPass::settle_overdue() {
+  while (const std::optional<std::size_t> bucket = queue_.overdue()) {
+    for (const std::size_t parameter : parts_.job.plan.buckets()[*bucket].parameters) {
+      stop_awaiting(parameter);
+    }
+  }
+}
+
 void BackwardPass::issue() {
   for (const std::size_t parameter : to_add_here_) parts_.sums.add_here(parameter);
   to_add_here_.clear();
-  while (const std::optional<std::size_t> bucket = queue_.pop()) parts_.sums.reduce(*bucket);
+  while (const std::optional<std::size_t> bucket = queue_.pop()) {
+    parts_.sums.reduce(*bucket, passes_ended_ > 0);
+  }
 }
 
 void BackwardPass::warn_of_late_gradient() {

@@ -1,5 +1,10 @@
 #include "runtime/gradients/bucket_queue.hpp"
 
+#include <algorithm>
+#include <functional>
+#include <limits>
+#include <utility>
+
 namespace zerort {
 
 BucketQueue::BucketQueue(const Plan& plan) : plan_(plan) { start_pass(); }
@@ -10,6 +15,7 @@ void BucketQueue::start_pass() {
     buckets_.push_back({bucket.parameters.size(), bucket.parameters.size(), false});
   }
   left_.clear();
+  schedule_.clear();
   sequence_.clear();
   popped_ = 0;
   in_order_ = 0;
@@ -32,17 +38,38 @@ void BucketQueue::leave(std::size_t parameter) {
 
 void BucketQueue::admit_left() {
   for (const std::size_t bucket : left_) {
-    // A gradient is released with its last bucket, which therefore must not overtake its others.
-    const std::size_t first = plan_.buckets()[bucket].parameters.front();
-    const bool in_turn = plan_.buckets_of(first).first == bucket || buckets_[bucket - 1].admitted;
+    const bool in_turn = !continues(bucket) || buckets_[bucket - 1].admitted;
     if (buckets_[bucket].unsettled == 0 && in_turn) admit(bucket);
   }
   std::erase_if(left_, [&](std::size_t bucket) { return buckets_[bucket].admitted; });
 }
 
-void BucketQueue::admit_all() { admit_in_order(); }
+void BucketQueue::schedule(std::vector<Due> dues) {
+  constexpr std::int64_t kNever = std::numeric_limits<std::int64_t>::max();
+  std::vector<std::int64_t> moves(buckets_.size(), kNever);
+  for (Due& due : dues) {
+    if (continues(due.bucket)) due.moves = std::max(due.moves, moves[due.bucket - 1]);
+    moves[due.bucket] = due.moves;
+  }
+  std::erase_if(dues, [](const Due& due) { return due.moves == kNever; });
+  std::ranges::sort(dues, std::greater());
+  schedule_ = std::move(dues);
+  moves_ = 0;
+}
+
+std::optional<std::size_t> BucketQueue::overdue() {
+  admit_due();
+  if (schedule_.empty() || schedule_.back().moves > moves_) return std::nullopt;
+  return schedule_.back().bucket;
+}
+
+void BucketQueue::admit_all() {
+  for (; !schedule_.empty(); schedule_.pop_back()) admit(schedule_.back().bucket);
+  admit_in_order();
+}
 
 std::optional<std::size_t> BucketQueue::pop() {
+  admit_due();
   if (popped_ == sequence_.size()) return std::nullopt;
   return sequence_[popped_++];
 }
@@ -50,6 +77,11 @@ std::optional<std::size_t> BucketQueue::pop() {
 std::optional<std::size_t> BucketQueue::obstacle() const {
   if (plan_.groups().weights || held_elements_ <= 2 * plan_.bucket_elements()) return std::nullopt;
   return in_order_;
+}
+
+// A gradient is released with its last bucket, which therefore must not overtake its others.
+bool BucketQueue::continues(std::size_t bucket) const {
+  return plan_.buckets_of(plan_.buckets()[bucket].parameters.front()).first != bucket;
 }
 
 void BucketQueue::admit(std::size_t bucket) {
@@ -61,6 +93,14 @@ void BucketQueue::admit(std::size_t bucket) {
 
 void BucketQueue::admit_in_order() {
   while (in_order_ < buckets_.size() && buckets_[in_order_].unsettled == 0) admit(in_order_++);
+}
+
+void BucketQueue::admit_due() {
+  for (; !schedule_.empty(); schedule_.pop_back()) {
+    const auto [moves, bucket] = schedule_.back();
+    if (moves > moves_ || buckets_[bucket].unsettled > 0) return;
+    admit(bucket);
+  }
 }
 
 }  // namespace zerort

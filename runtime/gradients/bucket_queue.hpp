@@ -14,9 +14,17 @@ namespace zerort {
 /// whatever order their hooks come in.
 ///
 /// Below stage 3 the sequence is the plan's. At stage 3 it must also interleave alike with the
-/// gathers, so buckets join it where backward scopes close.
+/// gathers, so buckets join it where backward scopes close. Those that have no backward scope join
+/// it by a schedule, which counts the pass's moves: the openings and closings of its scopes.
 class BucketQueue {
  public:
+  /// The bucket joins the sequence after this many moves, and before the next.
+  struct Due {
+    std::int64_t moves;
+    std::size_t bucket;
+    auto operator<=>(const Due&) const = default;
+  };
+
   explicit BucketQueue(const Plan& plan);
 
   void start_pass();
@@ -26,6 +34,11 @@ class BucketQueue {
   void leave(std::size_t parameter);
   /// A backward scope has closed: the complete buckets that have been left join the sequence.
   void admit_left();
+  /// `dues` are in the plan's order, and the same on every rank.
+  void schedule(std::vector<Due> dues);
+  /// The next bucket that must be complete before the coming move, and is not.
+  std::optional<std::size_t> overdue();
+  void count_move() { ++moves_; }
   /// All that remain join it, in the plan's order. Every parameter must be settled.
   void admit_all();
 
@@ -40,12 +53,16 @@ class BucketQueue {
     bool admitted;
   };
 
+  bool continues(std::size_t bucket) const;
   void admit(std::size_t bucket);
   void admit_in_order();
+  void admit_due();
 
   const Plan& plan_;
   std::vector<Waiting> buckets_;
   std::set<std::size_t> left_;
+  std::vector<Due> schedule_;  // What is left of it, the earliest last.
+  std::int64_t moves_ = 0;
   std::vector<std::size_t> sequence_;
   std::size_t popped_ = 0;
   std::size_t in_order_ = 0;        // The first bucket that the plan's order has not admitted.

@@ -42,7 +42,7 @@ void GradientSums::add_here(std::size_t parameter) {
   parts_.buffers.read_last(parameter);
 }
 
-void GradientSums::reduce(std::size_t bucket) {
+void GradientSums::reduce(std::size_t bucket, bool again) {
   const Plan& plan = parts_.job.plan;
   squared_ = parts_.clock.last_round();
   std::vector<ReducePiece> pieces;
@@ -52,7 +52,7 @@ void GradientSums::reduce(std::size_t bucket) {
     const DType type = parts_.job.model.parameters[piece.parameter].type();
     pieces.push_back({piece.owner, type, piece.count,
                       advance(parts_.buffers.held(piece.parameter), type, piece.offset),
-                      sum_at(index, parts_.clock.first_round(), squared_)});
+                      sum_at(index, parts_.clock.first_round() && !again, squared_)});
   }
   reduction_->reduce(tags_[bucket], std::move(pieces), parts_.streams.reduce);
   // The queue keeps a parameter's buckets in their order.

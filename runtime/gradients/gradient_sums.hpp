@@ -39,8 +39,8 @@ class GradientSums {
   bool started(std::size_t parameter) const { return started_[parameter]; }
 
   void add_here(std::size_t parameter);
-  /// Collective.
-  void reduce(std::size_t bucket);
+  /// Collective. `again` says that the micro-batch has had an earlier backward pass.
+  void reduce(std::size_t bucket, bool again);
   /// Collective. Completes the sums and their squares.
   void finish_step();
   /// This rank's part of the squared norm. It waits for the reduction stream.

@@ -18,14 +18,26 @@ std::size_t common_ending(std::span<const Move> a, std::span<const Move> b) {
 }  // namespace
 
 void Scopes::open(const Visit& visit, Stream stream) {
+  if (visit.unit) pass_.open_scope(*visit.unit);
   gatherer_.open(visit.unit, visit.backward, stream);
-  note({visit, true});
+  note({visit, Action::open});
+}
+
+void Scopes::begin_backward() {
+  if (!pass_.needs_schedule()) return;
+  pass_.agree_on_schedule();
+  note({{}, Action::begin_backward});
+}
+
+void Scopes::end_backward() {
+  pass_.end();
+  note({{}, Action::end_backward});
 }
 
 void Scopes::close(const Visit& visit, Stream stream) {
-  if (visit.backward) pass_.close_scope(*visit.unit);
+  if (visit.unit) pass_.close_scope(*visit.unit, visit.backward);
   gatherer_.close(visit.unit, stream);
-  note({visit, false});
+  note({visit, Action::close});
 }
 
 void Scopes::leave(const Visit& visit, Stream stream) {
@@ -48,7 +60,8 @@ void Scopes::abandon(const Visit& visit, Stream stream) {
 }
 
 void Scopes::give_up() {
-  if (!pass_.under_way() || pass_.awaits_gradients()) cut_short_ = true;
+  const bool passes_remain = pass_.passes_ended() < last_backward_passes_;
+  if (!pass_.under_way() || pass_.awaits_gradients() || passes_remain) cut_short_ = true;
 }
 
 void Scopes::carry_on() {
@@ -61,9 +74,13 @@ void Scopes::end_pass(Stream stream) {
     failure_.record("an exception left a forward scope, and no backward pass followed");
     play_the_rest(stream);
     carry_on();
-  } else if (!last_pass_ || last_pass_->empty() ||
-             common_ending<Move>(this_pass_, *last_pass_) < last_pass_->size()) {
-    last_pass_ = this_pass_;  // Otherwise it is the same pass, perhaps after an evaluation.
+    while (pass_.passes_ended() < last_backward_passes_) pass_.end();
+  } else {
+    last_backward_passes_ = pass_.passes_ended();
+    if (!last_pass_ || last_pass_->empty() ||
+        common_ending<Move>(this_pass_, *last_pass_) < last_pass_->size()) {
+      last_pass_ = this_pass_;  // Otherwise it is the same pass, perhaps after an evaluation.
+    }
   }
   this_pass_.clear();
   gatherer_.end_pass();
@@ -81,14 +98,20 @@ void Scopes::play_the_rest(Stream stream) {
   if (!job_.groups.weights) return;
   const std::vector<Move> known = last_pass_ ? *last_pass_ : declared_order();
   std::size_t done = 0;
+  int passes = 0;
   for (std::size_t end = 1, best = 0; end <= known.size(); ++end) {
+    if (known[end - 1].action == Action::end_backward && ++passes > pass_.passes_ended()) break;
     const std::size_t agreeing = common_ending<Move>(this_pass_, std::span(known).first(end));
     // The latest of equals, since an evaluation may have come before the last pass.
     if (agreeing > 0 && agreeing >= std::exchange(best, std::max(best, agreeing))) done = end;
   }
-  for (const auto& [visit, opens] : std::span(known).subspan(done)) {
+  for (const auto& [visit, action] : std::span(known).subspan(done)) {
     pass_.advance();
-    if (opens) {
+    if (action == Action::begin_backward) {
+      begin_backward();
+    } else if (action == Action::end_backward) {
+      end_backward();
+    } else if (action == Action::open) {
       open(visit, stream);
       abandoned_.emplace(abandoned_.begin(), visit, stream);
     } else if (const auto held =
@@ -104,18 +127,20 @@ void Scopes::play_the_rest(Stream stream) {
 // keeps open.
 std::vector<Scopes::Move> Scopes::declared_order() const {
   std::vector<int> kept_open(job_.model.units.size());
-  for (const auto& [visit, opens] : this_pass_) {
-    if (visit.unit) kept_open[*visit.unit] += opens ? 1 : -1;
+  for (const auto& [visit, action] : this_pass_) {
+    if (visit.unit) kept_open[*visit.unit] += action == Action::open ? 1 : -1;
   }
   for (const auto& [visit, stream] : abandoned_) {
     if (visit.unit) --kept_open[*visit.unit];
   }
   std::vector<Move> moves;
   for (const bool backward : {false, true}) {
+    if (backward && pass_.needs_schedule()) moves.push_back({{}, Action::begin_backward});
     for (std::size_t i = 0; i < kept_open.size(); ++i) {
       const std::size_t unit = backward ? kept_open.size() - 1 - i : i;
       if (kept_open[unit] > 0) continue;
-      moves.insert(moves.end(), {{{unit, backward}, true}, {{unit, backward}, false}});
+      moves.insert(moves.end(),
+                   {{{unit, backward}, Action::open}, {{unit, backward}, Action::close}});
     }
   }
   return moves;

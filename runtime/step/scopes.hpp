@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <vector>
 
@@ -27,7 +28,11 @@ class Scopes {
 
   /// Collective at stage 3.
   void open(const Visit& visit, Stream stream);
-  // None of these three communicates.
+  /// Collective at stage 3.
+  void begin_backward();
+  /// Collective.
+  void end_backward();
+  // None of these four communicates.
   /// The caller has closed the scope.
   void leave(const Visit& visit, Stream stream);
   /// An exception has dropped the scope.
@@ -40,9 +45,10 @@ class Scopes {
   void end_pass(Stream stream);
 
  private:
+  enum class Action : std::uint8_t { open, close, begin_backward, end_backward };
   struct Move {
     Visit visit;
-    bool opens;
+    Action action;
     bool operator==(const Move&) const = default;
   };
 
@@ -60,6 +66,7 @@ class Scopes {
   std::optional<std::vector<Move>> last_pass_;
   /// Still open, innermost first: peers may close them in another order than the exception did.
   std::vector<std::pair<Visit, Stream>> abandoned_;
+  int last_backward_passes_ = 0;
   bool cut_short_ = false;
 };
 

@@ -204,6 +204,65 @@ TEST_CASE("gradients and gathered weights exist a few units at a time, and .grad
   CHECK(reports[0].gathered_weights.peak_bytes <= 3 * kUnitBytes);
 }
 
+/// Matrices outside every unit, registered against the order of their use, with a unit after every
+/// fourth. Odd micro-batches use the last of them first, and leave out two others.
+struct Unmarked : Net {
+  static constexpr int kLayers = 24;
+
+  explicit Unmarked(bool with_units = true) {
+    for (int layer = 0; layer < kLayers; ++layer) {
+      matrices.push_back(noise({kWidth, kWidth}, 50 + layer) * 0.25);
+      if (with_units && layer % 4 == 3) units[layer] = dense(c10::str("unit", layer), layer);
+    }
+    for (int turn = 0; turn < kLayers; ++turn) {
+      const int layer = with_units ? kLayers - 1 - turn : turn;
+      register_parameter(c10::str("matrix", layer), matrices[layer]);
+    }
+  }
+
+  Tensor forward(const Tensor& x, std::int64_t number) override {
+    const bool odd = number % 2 == 1;
+    Tensor y = x.to(matrices[0].scalar_type());
+    if (odd && !units.empty()) y = y.mm(matrices.back());
+    for (int layer = 0; layer < kLayers; ++layer) {
+      if (!odd || layer % 10 != 5) y = y + y.mm(matrices[layer]).tanh() * 0.25;
+      if (units.contains(layer)) y = y + units[layer]->forward(y);
+    }
+    return y;
+  }
+
+  std::vector<Tensor> matrices;
+  std::map<int, std::shared_ptr<Dense>> units;
+};
+
+TEST_CASE("ranks may use the parameters outside every unit in different places, or not at all") {
+  check_matches_adamw(make_net<Unmarked>, {.micro_batches = 3, .steps = 2});
+  const Tensors expected = train_sharded(make_net<Unmarked>, {.stage = 2, .steps = 2}).masters;
+  for (const char* overlap : {"false", "true"}) {
+    const Recipe recipe{
+        .ranks = 3, .steps = 2, .keys = {{"zero_optimization.overlap_comm", overlap}}};
+    CHECK(distance(train_sharded(make_net<Unmarked>, recipe).masters, expected) == 0);
+  }
+}
+
+TEST_CASE("at stage 3, gradients outside every unit are released as the backward pass goes") {
+  const bool with_units = GENERATE(true, false);
+  MemoryReport reports[2];
+  World::run_threads(2, [&](World& world) {
+    Unmarked net(with_units);
+    TorchTrainer trainer = Recipe{}.trainer(world, net);
+    trainer.backward(loss_of(net, world.rank()));
+    reports[world.rank()] = trainer.engine().memory();
+    trainer.step();
+  });
+  constexpr std::int64_t kMatrixBytes = kWidth * kWidth * sizeof(float);
+  for (const MemoryReport& report : reports) {
+    CHECK(report.live_gradients.current_bytes == 0);
+    CHECK(report.live_gradients.peak_bytes >= kMatrixBytes);
+    CHECK(report.live_gradients.peak_bytes <= 8 * kMatrixBytes);
+  }
+}
+
 TEST_CASE("evaluating, and sampling on one rank alone, leave the training as it was") {
   const Recipe recipe;
   const Tensors expected = train_sharded(make_net<Stack>, recipe).masters;

@@ -117,6 +117,7 @@ class Declarer {
       members.unit.tie(name, declared_.weights[known.index].handle());
     }
     members.weights.push_back(known.index);
+    members.shared = members.shared || !known.local;
     declared_.handles[name] = declared_.weights[known.index].handle();
     return known.type;
   }

@@ -19,6 +19,8 @@ struct TorchDeclaration {
     /// Null for a run of parameters that lie outside every TorchUnit.
     TorchUnit* module = nullptr;
     std::vector<std::size_t> weights;
+    /// Whether any of them is not rank-local.
+    bool shared = false;
   };
   struct Buffer {
     std::string name;

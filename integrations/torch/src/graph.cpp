@@ -67,21 +67,28 @@ TorchGraph::TorchGraph(const at::Tensor& loss, double scale)
     : loss_(scale == 1 ? loss : loss.to(c10::kFloat).mul(scale)),
       range_{kAccumulator, loss.grad_fn() ? loss.grad_fn()->sequence_nr() + 1 : 0} {
   std::vector<autograd::Node*> pending;
-  const auto find = [&](autograd::Node* node) {
-    if (node != nullptr && nodes_.insert(node).second) pending.push_back(node);
+  const auto find = [&](autograd::Node* node, std::uint64_t user) {
+    if (node == nullptr) return;
+    const auto [known, is_new] = nodes_.try_emplace(node, user);
+    known->second = std::min(known->second, user);
+    if (is_new) pending.push_back(node);
   };
-  find(loss_.grad_fn().get());
+  find(loss_.grad_fn().get(), kAccumulator);
   while (!pending.empty()) {
     const autograd::Node* node = pending.back();
     pending.pop_back();
     range_.first = std::min(range_.first, node->sequence_nr());
-    for (const autograd::Edge& edge : node->next_edges()) find(edge.function.get());
+    for (const autograd::Edge& edge : node->next_edges()) {
+      find(edge.function.get(), node->sequence_nr());
+    }
   }
 }
 
-bool TorchGraph::reaches(const at::Tensor& leaf) const {
-  return leaf.is_same(loss_) ||
-         nodes_.contains(autograd::impl::try_get_grad_accumulator(leaf).get());
+std::optional<std::uint64_t> TorchGraph::first_use(const at::Tensor& leaf) const {
+  if (leaf.is_same(loss_)) return kAccumulator;
+  const auto found = nodes_.find(autograd::impl::try_get_grad_accumulator(leaf).get());
+  if (found == nodes_.end()) return std::nullopt;
+  return found->second;
 }
 
 void TorchGraph::backward(const std::function<void(std::uint64_t)>& before) const {
@@ -91,13 +98,13 @@ void TorchGraph::backward(const std::function<void(std::uint64_t)>& before) cons
   const auto restore = c10::make_scope_exit([&, threads = state.get_multithreading_enabled()] {
     state.set_multithreading_enabled(threads);
     if (!before) return;
-    for (autograd::Node* node : nodes_) {
+    for (const auto& [node, user] : nodes_) {
       std::erase_if(node->pre_hooks(),
                     [](const auto& hook) { return dynamic_cast<BeforeNode*>(hook.get()); });
     }
   });
   state.set_multithreading_enabled(false);
-  for (autograd::Node* node : nodes_) {
+  for (const auto& [node, user] : nodes_) {
     if (!before || node->sequence_nr() == kAccumulator) continue;
     node->add_pre_hook(std::make_unique<BeforeNode>(before, node->sequence_nr()));
   }

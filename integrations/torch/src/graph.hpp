@@ -2,7 +2,8 @@
 
 #include <cstdint>
 #include <functional>
-#include <unordered_set>
+#include <optional>
+#include <unordered_map>
 #include <zerort/torch.hpp>
 
 namespace zerort {
@@ -24,8 +25,8 @@ class TorchGraph {
 
   NodeRange range() const { return range_; }
 
-  /// Whether the loss depends on this leaf.
-  bool reaches(const at::Tensor& leaf) const;
+  /// The number of the oldest node that takes this leaf, if the loss depends on it.
+  std::optional<std::uint64_t> first_use(const at::Tensor& leaf) const;
   /// Runs the backward pass on this thread, from the newest node to the oldest. A leaf's gradient
   /// is accumulated as soon as it is whole. `before`, if there is one, gets each other node's
   /// number.
@@ -34,7 +35,8 @@ class TorchGraph {
  private:
   at::Tensor loss_;
   NodeRange range_;
-  std::unordered_set<torch::autograd::Node*> nodes_;
+  /// Each with the number of the oldest node that takes its result.
+  std::unordered_map<torch::autograd::Node*, std::uint64_t> nodes_;
 };
 
 /// Has `take` called with the leaf's gradient, which `.grad` then no longer holds.

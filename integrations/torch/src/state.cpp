@@ -73,6 +73,28 @@ class TorchState::Rewinder {
 
   bool done() const { return tape_.empty(); }
 
+  /// How many of the engine's moves come before `node` runs.
+  std::int64_t moves_before(std::uint64_t node) const {
+    std::int64_t moves = 0;
+    std::vector<int> open(open_.size());
+    for (auto last = tape_.rbegin(); last != tape_.rend() && last->node > node; ++last) {
+      if (last->entered && open[last->unit] == 0) continue;
+      open[last->unit] += last->entered ? -1 : 1;
+      if (state_.declared_.units[last->unit].shared) ++moves;
+    }
+    return moves;
+  }
+
+  void begin() {
+    if (!std::exchange(begun_, true)) state_.engine_.begin_backward();
+  }
+
+  void finish() {
+    begin();
+    rewind_to(std::nullopt);
+    state_.engine_.end_backward();
+  }
+
   /// Undoes every crossing that came after `node`, or with none, every crossing.
   void rewind_to(std::optional<std::uint64_t> node) {
     while (!done() && (!node || tape_.back().node > *node)) {
@@ -103,6 +125,7 @@ class TorchState::Rewinder {
   std::vector<Crossing> tape_;
   std::vector<int> visits_left_;             // By unit.
   std::vector<std::list<BoundScope>> open_;  // By unit.
+  bool begun_ = false;
 };
 
 std::shared_ptr<TorchState> TorchState::start(const World& world, const Config& config,
@@ -162,8 +185,13 @@ void TorchState::attach(bool sharded) {
   for (std::size_t unit = 0; unit < declared_.units.size(); ++unit) {
     const TorchDeclaration::Members& members = declared_.units[unit];
     if (stands(members)) {
-      for (const std::size_t index : members.weights)
-        declared_.weights[index].show(standing_[unit]);
+      for (const std::size_t index : members.weights) {
+        TorchWeight& weight = declared_.weights[index];
+        weight.show(standing_[unit]);
+        if (!sharded || weight.frozen()) continue;
+        outside_.insert(index);
+        engine_.expect_gradient(weight.handle(), 0);
+      }
     } else {
       members.module->trainer_ = weak_from_this();
       members.module->index_ = unit;
@@ -196,7 +224,15 @@ void TorchState::backward(const at::Tensor& loss) {
   round().refusal = contributes ? fault_of(loss) : std::nullopt;
   if (round_.refusal) throw InputError(*round_.refusal);
 
-  round_.backward = true;
+  if (std::exchange(round_.backward, true)) {
+    round_.tape.clear();
+    if (!contributes) return;
+    const std::string cause =
+        "the module was given a second gradient in one micro-batch; add the losses, or call step() "
+        "after each backward()";
+    engine_.fail_step(cause);
+    throw InputError(cause);
+  }
   Rewinder rewinder(*this);
   try {
     check_module();
@@ -205,10 +241,10 @@ void TorchState::backward(const at::Tensor& loss) {
     throw;  // No peer is left to keep in step with.
   } catch (...) {
     engine_.fail_step("the backward pass failed: " + describe_current_exception());
-    rewinder.rewind_to(std::nullopt);
+    rewinder.finish();
     throw;
   }
-  rewinder.rewind_to(std::nullopt);
+  rewinder.finish();
 }
 
 void TorchState::run_autograd(const at::Tensor& loss, Rewinder& rewinder) {
@@ -217,9 +253,15 @@ void TorchState::run_autograd(const at::Tensor& loss, Rewinder& rewinder) {
   for (TorchWeight& weight : declared_.weights) {
     weight.note_backward(engine_.version(weight.handle()), graph.range());
   }
-  // Or else the gradients that follow them in the plan would be held until the step.
+  for (const std::size_t index : outside_) {
+    const TorchWeight& weight = declared_.weights[index];
+    const std::optional<std::uint64_t> use = graph.first_use(weight.tensor());
+    engine_.expect_gradient(weight.handle(), use ? rewinder.moves_before(*use) : 0);
+  }
+  rewinder.begin();
+  // Or else the gradients that follow them in the plan would be held until the pass ends.
   for (const TorchWeight& weight : declared_.weights) {
-    if (!weight.frozen() && !graph.reaches(weight.tensor())) {
+    if (!weight.frozen() && !graph.first_use(weight.tensor())) {
       engine_.gradient_unused(weight.handle());
     }
   }
@@ -245,7 +287,7 @@ void TorchState::hand_over(const TorchWeight& weight, const at::Tensor& gradient
 void TorchState::fail_if_unfinished() {
   if (round().refusal) {
     engine_.fail_step(*std::exchange(round_.refusal, std::nullopt));
-    Rewinder(*this).rewind_to(std::nullopt);
+    Rewinder(*this).finish();
   } else if (!round_.backward &&
              (!round_.tape.empty() || (round_.forward && engine_.micro_batch()))) {
     // The tape may be only the start of the pass, so the rest is left to the engine.

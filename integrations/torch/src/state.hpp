@@ -75,6 +75,8 @@ class TorchState : public std::enable_shared_from_this<TorchState> {
   Warn warn_;
   /// The units that stay gathered. The engine keeps an open scope's weights up to date.
   std::vector<Scope> standing_;
+  /// At stage 3, their weights that train.
+  std::set<std::size_t> outside_;
   Round round_;
   std::set<std::string> latecomers_;
   int whole_model_scopes_ = 0;
