@@ -33,6 +33,9 @@ constexpr std::int64_t bytes_of(DType type, std::int64_t elements) {
 constexpr bool is_parameter_type(DType type) {
   return type == DType::f32 || type == DType::bf16 || type == DType::f16;
 }
+constexpr bool is_integer_type(DType type) {
+  return !is_parameter_type(type) && type != DType::f64;
+}
 
 /// The address `elements` further on. Null stays null, since it stands for "none".
 inline void* advance(void* data, DType type, std::int64_t elements) {

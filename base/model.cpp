@@ -9,11 +9,7 @@
 namespace zerort {
 namespace {
 
-void check_options(const std::string& name, const Shape& shape, const ParameterOptions& options) {
-  if (options.type && !is_parameter_type(*options.type)) {
-    fail("parameter '{}' has the type {}; it must be fp32, bf16 or fp16", name,
-         name_of(*options.type));
-  }
+void check_split(const std::string& name, const Shape& shape, const ParameterOptions& options) {
   const auto dimensions = std::ssize(shape.extents());
   if (options.placement == Placement::tensor_sharded &&
       (options.split_dimension < 0 || options.split_dimension >= dimensions)) {
@@ -68,14 +64,23 @@ Unit::Unit(std::shared_ptr<ModelSpec> model, std::size_t index)
     : model_(std::move(model)), index_(index) {}
 
 Parameter Unit::add(std::string name, const Shape& shape, ParameterOptions options) {
-  ModelSpec& model = declared(model_);
-  check_options(name, shape, options);
-  const std::size_t group = model.index_of(options.group, name);
-  model.claim_name(name);
-  const std::size_t index = model.parameters.size();
-  model.parameters.push_back({std::move(name), {}, shape, std::move(options), group, {index_}});
-  model.units[index_].parameters.push_back(index);
-  return model.handle(index);
+  if (options.type && !is_parameter_type(*options.type)) {
+    fail("parameter '{}' has the type {}; it must be fp32, bf16 or fp16{}", name,
+         name_of(*options.type),
+         is_integer_type(*options.type) ? ", or be added by add_integers()" : "");
+  }
+  return declared(model_).add_parameter(index_, {std::move(name), {}, shape, std::move(options)});
+}
+
+Parameter Unit::add_integers(std::string name, const Shape& shape, ParameterOptions options,
+                             std::function<void(const View&)> init) {
+  if (!options.type || !is_integer_type(*options.type)) {
+    fail("add_integers() needs an integer type for parameter '{}'", name);
+  }
+  if (options.init) fail("parameter '{}' has integers, so options.init cannot write them", name);
+  options.frozen = true;
+  return declared(model_).add_parameter(
+      index_, {std::move(name), {}, shape, std::move(options), 0, {}, std::move(init)});
 }
 
 void Unit::tie(std::string name, Parameter parameter) {
@@ -122,6 +127,14 @@ std::size_t ModelSpec::index_of(Group group, const std::string& parameter) const
   return group.index_;
 }
 
+std::vector<std::size_t> ModelSpec::trainable_parameters() const {
+  std::vector<std::size_t> indices;
+  for (std::size_t index = 0; index < parameters.size(); ++index) {
+    if (parameters[index].trainable()) indices.push_back(index);
+  }
+  return indices;
+}
+
 std::vector<std::string> ModelSpec::description() const {
   std::vector<std::string> lines;
   for (std::size_t unit = 0; unit < units.size(); ++unit) {
@@ -146,6 +159,16 @@ Unit ModelSpec::add_unit(const std::shared_ptr<ModelSpec>& model, std::string na
   }
   model->units.push_back({std::move(name), {}});
   return {model, model->units.size() - 1};
+}
+
+Parameter ModelSpec::add_parameter(std::size_t unit, ParameterSpec parameter) {
+  check_split(parameter.name, parameter.shape, parameter.options);
+  parameter.group = index_of(parameter.options.group, parameter.name);
+  parameter.units = {unit};
+  claim_name(parameter.name);
+  units[unit].parameters.push_back(parameters.size());
+  parameters.push_back(std::move(parameter));
+  return handle(parameters.size() - 1);
 }
 
 Group ModelSpec::add_group(const GroupOptions& options) {

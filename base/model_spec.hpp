@@ -20,6 +20,7 @@ struct ParameterSpec {
   std::size_t group = 0;
   /// The units that use it, in order: more than one if it is tied.
   std::vector<std::size_t> units;
+  std::function<void(const View&)> init_integers;
 
   std::int64_t elements() const { return shape.elements(); }
   DType type() const { return *options.type; }
@@ -42,6 +43,8 @@ struct ModelSpec {
   std::vector<UnitSpec> units;
   std::vector<GroupOptions> groups{GroupOptions{}};
   std::vector<BufferSpec> buffers;
+  /// The names of the caller's own state, in an engine's copy.
+  std::vector<std::string> states;
 
   /// A copy that later declarations do not change, in which every parameter has a type.
   static ModelSpec snapshot(const Model& model, DType default_type);
@@ -50,6 +53,8 @@ struct ModelSpec {
   std::size_t index_of(Parameter parameter) const;
   std::size_t index_of(const Unit& unit) const;
   Parameter handle(std::size_t parameter) const { return {identity(), parameter}; }
+
+  std::vector<std::size_t> trainable_parameters() const;
 
   /// A line for each thing that all ranks must declare alike.
   std::vector<std::string> description() const;
@@ -61,6 +66,7 @@ struct ModelSpec {
   const ModelSpec* identity() const { return original_ ? original_.get() : this; }
   void claim_name(const std::string& name);
   static Unit add_unit(const std::shared_ptr<ModelSpec>& model, std::string name);
+  Parameter add_parameter(std::size_t unit, ParameterSpec parameter);
   Group add_group(const GroupOptions& options);
   std::size_t index_of(Group group, const std::string& parameter) const;
 

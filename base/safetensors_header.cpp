@@ -22,8 +22,8 @@ constexpr std::string_view kMetadataKey = "__metadata__";
 // Hugging Face's loaders ask for this: it says that matrices are stored as PyTorch stores them.
 constexpr std::string_view kHeaderStart = R"({"__metadata__":{"format":"pt"})";
 // In the order of DType.
-constexpr std::array<std::string_view, 7> kSafetensorsTypes = {"F32", "BF16", "F16", "F64",
-                                                               "I32", "I64",  "U8"};
+constexpr std::array<std::string_view, 8> kSafetensorsTypes = {"F32", "BF16", "F16", "F64",
+                                                               "I32", "I64",  "U8",  "I8"};
 
 std::string read_header_text(const File& file) {
   const std::string name = file.path().string();

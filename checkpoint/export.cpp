@@ -12,15 +12,19 @@ std::string copy_name(std::string_view name, int rank) {
   return fmt::format("{}.rank{}", name, rank);
 }
 
-std::vector<Exported> plan_export(const Manifest& manifest, DType type) {
+std::vector<Exported> plan_export(const Manifest& manifest, DType type,
+                                  const ExportOptions& options) {
   if (!is_parameter_type(type)) {
     fail("weights cannot be exported as {}, only as fp32, bf16 or fp16", zerort::name_of(type));
   }
   std::vector<Exported> plan;
   for (const SavedTensor& tensor : manifest.tensors) {
+    if (tensor.role == Role::state || (options.contents == Contents::trained && !tensor.trained()))
+      continue;
     const auto add = [&](const std::string& name) {
       const bool buffer = tensor.role == Role::buffer;
-      const TensorInfo info{name, buffer ? tensor.type : type, tensor.shape};
+      const TensorInfo info{name, buffer || is_integer_type(tensor.type) ? tensor.type : type,
+                            tensor.shape};
       if (!tensor.per_rank || buffer || tensor.parts.size() == 1) {
         return plan.push_back({info, {&tensor}});
       }
@@ -30,7 +34,7 @@ std::vector<Exported> plan_export(const Manifest& manifest, DType type) {
       }
     };
     add(tensor.name);
-    std::ranges::for_each(tensor.aliases, add);
+    if (!options.tied_once) std::ranges::for_each(tensor.aliases, add);
   }
   return widest_first(plan, [](const Exported& tensor) { return tensor.info.type; });
 }
@@ -42,9 +46,10 @@ std::vector<TensorInfo> infos_of(const std::vector<Exported>& plan) {
   return infos;
 }
 
-void export_checkpoint(Reader& reader, const std::filesystem::path& file, DType type) {
+void export_checkpoint(Reader& reader, const std::filesystem::path& file, DType type,
+                       const ExportOptions& options) {
   reader.check_entries();
-  const std::vector<Exported> plan = plan_export(reader.manifest(), type);
+  const std::vector<Exported> plan = plan_export(reader.manifest(), type, options);
   SafetensorsWriter writer(file, infos_of(plan));
   std::vector<std::byte> buffer(bytes_of(DType::f32, kCachedElements));
   for (const Exported& tensor : plan) {

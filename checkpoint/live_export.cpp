@@ -45,8 +45,8 @@ void for_each_request(std::string_view requests, Visit visit) {
 class Collector {
  public:
   Collector(const std::vector<std::string>& descriptions, const std::filesystem::path& file,
-            DType type)
-      : manifest_(join_manifests(descriptions)), plan_(plan_export(manifest_, type)) {
+            DType type, const ExportOptions& options)
+      : manifest_(join_manifests(descriptions)), plan_(plan_export(manifest_, type, options)) {
     prepare_export(file);
     writer_.emplace(file, infos_of(plan_));
   }
@@ -115,9 +115,12 @@ void warn_if_others_cannot_read(const LocalState& local, const std::filesystem::
 
 }  // namespace
 
-void export_state(const LocalState& local, const std::filesystem::path& file, DType type) {
+void export_state(const LocalState& local, const std::filesystem::path& file, DType type,
+                  const ExportOptions& options) {
   const Consensus consensus = local.consensus();
-  const Tag tag = fmt::format("the export of the weights as {}", zerort::name_of(type));
+  const Tag tag = fmt::format("the export of the weights as {}{}{}", zerort::name_of(type),
+                              options.contents == Contents::trained ? ", trained ones only" : "",
+                              options.tied_once ? ", tied ones once" : "");
   std::string text;
   consensus.together(tag, [&] {
     check_names(local);
@@ -128,7 +131,7 @@ void export_state(const LocalState& local, const std::filesystem::path& file, DT
   const std::vector<std::string> descriptions = consensus.gather_text(tag, text, local.rank() == 0);
   std::optional<Collector> collector;
   consensus.together(tag, [&] {
-    if (local.rank() == 0) collector.emplace(descriptions, file, type);
+    if (local.rank() == 0) collector.emplace(descriptions, file, type, options);
   });
 
   std::map<std::string_view, const LocalTensor*> held;

@@ -22,9 +22,13 @@ struct Source {
   std::function<void(int field, std::int64_t first, const View& values)> read;
 };
 
+/// What the selection lacks of the fields is zeros.
 Source source_in(Reader& reader, const LocalTensor& held, const Selection& selection, int fields) {
   return {&held, fields, [&reader, selection](int field, std::int64_t first, const View& values) {
-            reader.read(selection, field, first, values);
+            if (selection.tensor != nullptr && field < selection.tensor->fields()) {
+              return reader.read(selection, field, first, values);
+            }
+            std::ranges::fill(bytes_in(values), std::byte{0});
           }};
 }
 
@@ -89,6 +93,12 @@ std::string some_of(const std::vector<std::string>& names) {
   std::string text = fmt::format("{}", fmt::join(names.begin(), names.begin() + shown, ", "));
   if (shown < std::ssize(names)) text += fmt::format(" and {} more", std::ssize(names) - shown);
   return text;
+}
+
+void tell(const LocalState& local, LogLevel level, std::string_view origin,
+          fmt::format_string<std::string> format, const std::vector<std::string>& names) {
+  if (names.empty()) return;
+  local.log().announce(level, fmt::format("{}: {}", origin, fmt::format(format, some_of(names))));
 }
 
 /// Collective. Those of `stored` that no rank has taken.
@@ -162,14 +172,25 @@ void warn_of_each(const LocalState& local, std::string_view origin, const std::s
 
 void load_found_weights(LocalState& local, const std::string& origin,
                         std::span<const std::string> stored, const FindWeights& find,
-                        Missing missing, bool checksums) {
+                        Missing missing, bool checksums, const std::set<std::string>& omits = {}) {
   std::vector<Source> sources;
   std::vector<std::string> kept;
+  std::vector<std::string> other_shapes;
   std::set<std::string> taken;
   std::string conflicts;
   local.consensus().together("the check of saved weights", [&] {
     for (const LocalTensor& held : local.tensors()) {
-      const auto found = find(held);
+      if (held.role == Role::state || omits.contains(held.name)) continue;
+      FindWeights::result_type found;
+      try {
+        found = find(held);
+      } catch (const OtherShape&) {
+        if (missing != Missing::keep_other_shapes) throw;
+        other_shapes.push_back(held.name);
+        taken.insert(held.name);
+        taken.insert(held.aliases.begin(), held.aliases.end());
+        continue;
+      }
       if (!found && missing == Missing::refuse) refuse_missing(origin, held);
       if (!found) {
         kept.push_back(held.name);
@@ -190,14 +211,10 @@ void load_found_weights(LocalState& local, const std::string& origin,
          unused.empty() ? "no tensors" : some_of(unused), some_of(kept));
   });
   warn_of_each(local, origin, conflicts);
-  if (!unused.empty()) {
-    local.log().announce(LogLevel::warning,
-                         fmt::format("{}: the model has no use for {}", origin, some_of(unused)));
-  }
-  if (!kept.empty()) {
-    local.log().announce(LogLevel::info,
-                         fmt::format("{}: it lacks {}, left unchanged", origin, some_of(kept)));
-  }
+  tell(local, LogLevel::warning, origin, "the model has no use for {}", unused);
+  tell(local, LogLevel::warning, origin, "it has another shape for {}, left unchanged",
+       other_shapes);
+  tell(local, LogLevel::info, origin, "it lacks {}, left unchanged", kept);
   overwrite_pieces(local, sources);
 }
 
@@ -217,13 +234,40 @@ void load_checkpoint_weights(LocalState& local, const std::filesystem::path& che
   std::optional<Reader> reader;
   local.consensus().together("the opening of a checkpoint", [&] { reader.emplace(checkpoint); });
   std::vector<std::string> stored;
-  for (const SavedTensor& tensor : reader->manifest().tensors) stored.push_back(tensor.name);
+  for (const SavedTensor& tensor : reader->manifest().tensors) {
+    if (tensor.role != Role::state) stored.push_back(tensor.name);
+  }
   const FindWeights find = [&](const LocalTensor& held) -> FindWeights::result_type {
     const auto selection = match_weights(*reader, held);
     if (!selection) return std::nullopt;
     return {{source_in(*reader, held, *selection, 1), selection->tensor->name}};
   };
-  load_found_weights(local, checkpoint.string(), stored, find, missing, true);
+  load_found_weights(local, checkpoint.string(), stored, find, missing, true,
+                     reader->manifest().omits);
+}
+
+/// Collective. Says where the model trains or keeps other things than the saved job did.
+void tell_differences(const LocalState& local, const Reader& reader,
+                      const std::vector<Selection>& selections) {
+  std::vector<std::string> frozen;
+  std::vector<std::string> from_zero;
+  std::set<std::string> taken;
+  for (std::size_t i = 0; i < selections.size(); ++i) {
+    const LocalTensor& held = local.tensors()[i];
+    const Role saved = selections[i].tensor ? selections[i].tensor->role : Role::frozen;
+    if (saved != held.role) (held.role == Role::frozen ? frozen : from_zero).push_back(held.name);
+    taken.insert(held.name);
+  }
+  std::vector<std::string> states;
+  for (const SavedTensor& tensor : reader.manifest().tensors) {
+    if (tensor.role == Role::state) states.push_back(tensor.name);
+  }
+  const std::string origin = reader.path();
+  tell(local, LogLevel::warning, origin, "the model has frozen {}, so that state is dropped",
+       frozen);
+  tell(local, LogLevel::warning, origin, "it has no state for {}, which starts from 0", from_zero);
+  tell(local, LogLevel::warning, origin, "the engine has no state {}, so that is dropped",
+       left_over(local, states, taken));
 }
 
 }  // namespace
@@ -251,8 +295,15 @@ LoadedCheckpoint load_all(LocalState& local, const std::filesystem::path& checkp
   std::vector<std::int64_t> updates;
   for (std::size_t i = 0; i < selections.size(); ++i) {
     const LocalTensor& held = local.tensors()[i];
-    sources.push_back(source_in(*reader, held, selections[i], held.fields()));
-    updates.push_back(selections[i].updates());
+    const Selection& selection = selections[i];
+    const bool has_moments =
+        selection.tensor != nullptr && selection.tensor->role == Role::trainable;
+    const bool keeps_count =
+        has_moments || (selection.tensor != nullptr && held.role == Role::frozen);
+    updates.push_back(keeps_count ? selection.updates() : 0);
+    // A parameter that is left out has never been updated here, so its state is as at the start.
+    if (selection.tensor == nullptr && held.role != Role::state) continue;
+    sources.push_back(source_in(*reader, held, selection, held.fields()));
   }
   LoadedCheckpoint loaded{checkpoint, static_cast<int>(reader->manifest().files.size())};
   local.consensus().together("the check of a checkpoint", [&] {
@@ -262,6 +313,7 @@ LoadedCheckpoint load_all(LocalState& local, const std::filesystem::path& checkp
       loaded.rank_bytes.push_back(reader->rank_bytes(rank));
     }
   });
+  tell_differences(local, *reader, selections);
   overwrite_pieces(local, sources);
   local.restore_counters(reader->manifest(), updates);
   return loaded;

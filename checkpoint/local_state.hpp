@@ -23,6 +23,7 @@ struct LocalTensor : TensorSpec {
   std::vector<LocalPiece> pieces;
 
   int slice() const { return per_rank ? 0 : part; }
+  bool untrained() const { return role == Role::frozen && updates == 0; }
 };
 
 /// It does not change, except through these calls, for as long as this lives.
@@ -36,7 +37,7 @@ class LocalState {
   Consensus consensus() const { return Consensus(transport()); }
   int rank() const { return transport().rank(); }
 
-  /// The parameters in the model's order, then its buffers.
+  /// The parameters in the model's order, then its buffers, and then the caller's states.
   virtual const std::vector<LocalTensor>& tensors() const = 0;
   /// The counters, and the pieces that this rank owns. Its file is yet to be added.
   virtual Manifest manifest() const = 0;

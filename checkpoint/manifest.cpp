@@ -29,8 +29,9 @@ void add_part(SavedTensor& tensor, SavedPart part) {
 
 /// What is wrong with a tensor, or nothing.
 std::string_view flaw_of(const SavedTensor& tensor, int files) {
-  if ((tensor.role == Role::trainable && tensor.type != DType::f32) ||
-      (tensor.role == Role::frozen && !is_parameter_type(tensor.type))) {
+  const bool in_full_precision = tensor.role == Role::trainable || tensor.role == Role::state;
+  if ((in_full_precision && tensor.type != DType::f32) ||
+      (tensor.role == Role::frozen && tensor.type == DType::f64)) {
     return "has a type that its role does not allow";
   }
   const int indices = tensor.per_rank ? files : tensor.slicing.slices;
@@ -71,8 +72,17 @@ TensorInfo TensorSpec::entry(int field, std::int64_t first, std::int64_t count) 
           {stored.plain() ? count : stored.bytes(count)}};
 }
 
+int Manifest::version() const {
+  const auto needs_version_3 = [](const SavedTensor& tensor) {
+    return tensor.role == Role::state || tensor.type == DType::i8 ||
+           (tensor.role == Role::frozen && is_integer_type(tensor.type));
+  };
+  if (!omits.empty() || std::ranges::any_of(tensors, needs_version_3)) return 3;
+  return std::ranges::any_of(tensors, &SavedTensor::compact) ? 2 : 1;
+}
+
 std::string_view name_of(Role role) {
-  constexpr std::array kNames = {"trainable", "frozen", "buffer"};
+  constexpr std::array kNames = {"trainable", "frozen", "buffer", "state"};
   return kNames.at(static_cast<std::size_t>(role));
 }
 
@@ -86,6 +96,7 @@ Manifest merge(std::vector<Manifest> ranks) {
   std::map<std::string, std::size_t> places;
   for (Manifest& rank : ranks) {
     merged.files.push_back(rank.files.at(0));
+    merged.omits.merge(rank.omits);
     for (SavedTensor& tensor : rank.tensors) {
       const auto [place, added] = places.emplace(tensor.name, merged.tensors.size());
       if (added) merged.tensors.push_back({static_cast<const TensorSpec&>(tensor), {}});

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,8 +19,8 @@
 
 namespace zerort::checkpoint {
 
-/// Version 2 added compact tensors. A checkpoint with none is still written as version 1.
-constexpr int kNewestVersion = 2;
+/// A checkpoint is written as the lowest version that has all that it needs.
+constexpr int kNewestVersion = 3;
 constexpr std::string_view kManifestName = "manifest.json";
 
 /// Elements of a part, with all of their fields, in the file that one rank wrote.
@@ -31,12 +32,12 @@ struct SavedPiece {
 
 /// A whole tensor, a tensor-parallel slice of it, or one rank's own copy.
 struct SavedPart {
-  int index = 0;  ///< The slice's number, or the copy's rank.
-  std::int64_t updates = 0;
+  int index = 0;                   ///< The slice's number, or the copy's rank.
+  std::int64_t updates = 0;        ///< A frozen one has none unless it was trained earlier.
   std::vector<SavedPiece> pieces;  ///< In order, and covering the part.
 };
 
-enum class Role : std::uint8_t { trainable, frozen, buffer };
+enum class Role : std::uint8_t { trainable, frozen, buffer, state };
 
 /// After the master and the moments: the BF16 weights that a compact master extends.
 constexpr int kWeightsField = 3;
@@ -70,6 +71,11 @@ struct TensorSpec {
 
 struct SavedTensor : TensorSpec {
   std::vector<SavedPart> parts;  ///< In the order of their indices.
+
+  bool trained() const {
+    return role == Role::trainable ||
+           (role == Role::frozen && std::ranges::any_of(parts, &SavedPart::updates));
+  }
 };
 
 struct SavedFile {
@@ -89,8 +95,10 @@ struct Manifest {
   std::optional<LossScaler::State> loss_scale;
   std::vector<SavedFile> files;  ///< One for each rank.
   std::vector<SavedTensor> tensors;
+  /// Frozen parameters that were left out.
+  std::set<std::string> omits;
 
-  int version() const { return std::ranges::any_of(tensors, &SavedTensor::compact) ? 2 : 1; }
+  int version() const;
 };
 
 /// What is needed to choose among checkpoints, and can be read without their lists of tensors.

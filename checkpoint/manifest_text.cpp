@@ -19,7 +19,7 @@ namespace zerort::checkpoint {
 namespace {
 
 constexpr std::string_view kFormatName = "zerort checkpoint";
-constexpr std::array kRoles = {Role::trainable, Role::frozen, Role::buffer};
+constexpr std::array kRoles = {Role::trainable, Role::frozen, Role::buffer, Role::state};
 
 /// By Encoding::Kind. Split masters are saved whole.
 constexpr std::array<std::string_view, 6> kEncodingNames = {
@@ -79,6 +79,7 @@ Json head_json(const Manifest& manifest) {
                           {"clean_steps", scale->clean_steps},
                           {"hysteresis", scale->hysteresis}};
   }
+  if (!manifest.omits.empty()) json["omits"] = manifest.omits;
   return json;
 }
 
@@ -111,7 +112,7 @@ Role parse_role(const JsonNode& node) {
   for (const Role role : kRoles) {
     if (node.text() == name_of(role)) return role;
   }
-  node.refuse("must be trainable, frozen or buffer");
+  node.refuse("must be trainable, frozen, buffer or state");
 }
 
 Slicing parse_slicing(const JsonNode& node, const Shape& shape) {
@@ -238,8 +239,11 @@ Manifest parse_manifest(std::string_view text, const std::string& origin) {
                                  .micro_batches = root["micro_batches"].count()},
                     .optimizer = root["optimizer"].text(),
                     .tensors = std::move(tensors)};
-  if (root["version"].count() < manifest.version())
-    root["version"].refuse("is too low for compact tensors");
+  for (std::string& name : texts_under(root, "omits")) manifest.omits.insert(std::move(name));
+  if (root["version"].count() < manifest.version()) {
+    root["version"].refuse(manifest.version() == 2 ? "is too low for compact tensors"
+                                                   : "is too low for what it holds");
+  }
   if (manifest.progress.skipped_steps > manifest.progress.steps) {
     root["skipped_steps"].refuse("is more than steps");
   }

@@ -26,8 +26,8 @@ bool is_rank_local(const TensorSpec& tensor) {
 
 void require_fit(std::string_view origin, const TensorInfo& saved, const LocalTensor& held) {
   if (saved.shape != held.shape) {
-    fail("{}: {} has the shape {}, but the model's has {}", origin, saved.name,
-         saved.shape.to_string(), held.shape.to_string());
+    fail<OtherShape>("{}: {} has the shape {}, but the model's has {}", origin, saved.name,
+                     saved.shape.to_string(), held.shape.to_string());
   }
   if (!converts(saved.type, held.type)) {
     fail("{}: {} is {}, but the model's is {}", origin, saved.name, zerort::name_of(saved.type),
@@ -44,6 +44,17 @@ std::size_t choose_copy(const Reader& reader, const SavedTensor& saved, const Lo
       "{}: {} ranks each saved their own {}, and none is this rank's; a rank-local parameter can "
       "move only under a name that no other has",
       manifest_path(reader), saved.parts.size(), saved.name);
+}
+
+bool is_parameter(const TensorSpec& tensor) {
+  return tensor.role == Role::trainable || tensor.role == Role::frozen;
+}
+
+void require_omitted(const Reader& reader, const LocalTensor& held) {
+  if (!reader.manifest().omits.contains(held.name)) refuse_missing(manifest_path(reader), held);
+  if (held.updates == 0) return;
+  fail("{}: it leaves out {}, which this engine has trained since; load it into a new engine",
+       manifest_path(reader), held.name);
 }
 
 /// Adam and AdamW differ in their decay, not in their state.
@@ -90,7 +101,11 @@ std::vector<Selection> match_state(const Reader& reader, const LocalState& local
   std::vector<Selection> selections;
   for (const LocalTensor& held : local.tensors()) {
     const std::optional<Selection> selection = match_weights(reader, held);
-    if (!selection) refuse_missing(origin, held);
+    if (!selection) {
+      if (held.role != Role::state) require_omitted(reader, held);
+      selections.emplace_back();
+      continue;
+    }
     const SavedTensor& saved = *selection->tensor;
     const auto require = [&](bool holds, std::string_view there, std::string_view here) {
       if (holds) return;
@@ -100,11 +115,13 @@ std::vector<Selection> match_state(const Reader& reader, const LocalState& local
     const auto as_set = [](const std::vector<std::string>& names) {
       return std::set(names.begin(), names.end());
     };
-    require(saved.role == held.role, name_of(saved.role), name_of(held.role));
+    const bool parameters = is_parameter(saved) && is_parameter(held);
+    require(saved.role == held.role || parameters, name_of(saved.role), name_of(held.role));
     require(saved.per_rank == held.per_rank, saved.per_rank ? "rank-local" : "shared",
             held.per_rank ? "rank-local" : "shared");
     require(as_set(names_of(saved)) == as_set(names_of(held)), "tied one way", "another way");
-    require(saved.moments == held.moments, fmt::format("kept with {} moments", saved.moments),
+    require(saved.moments == held.moments || saved.role != held.role,
+            fmt::format("kept with {} moments", saved.moments),
             fmt::format("with {}", held.moments));
     selections.push_back(*selection);
   }
@@ -121,6 +138,7 @@ void require_all_taken(const Reader& reader, const LocalState& local,
   }
   std::vector<std::int32_t> takers(starts.back());
   for (const Selection& selection : selections) {
+    if (selection.tensor == nullptr) continue;
     const std::size_t start = starts[selection.tensor - tensors.data()];
     ++takers[start + (is_rank_local(*selection.tensor) ? selection.copy : 0)];
   }
@@ -133,7 +151,7 @@ void require_all_taken(const Reader& reader, const LocalState& local,
       if (is_rank_local(tensors[i])) {
         name = fmt::format("rank {}'s {}", tensors[i].parts[flag - starts[i]].index, name);
       }
-      if (takers[flag] == 0) {
+      if (takers[flag] == 0 && tensors[i].role != Role::state) {
         fail("{}: it has {}, which the model lacks; {}", manifest_path(reader), name,
              kWeightsAlone);
       }

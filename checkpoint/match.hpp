@@ -12,16 +12,21 @@
 
 namespace zerort::checkpoint {
 
+struct OtherShape : InputError {
+  using InputError::InputError;
+};
+
 /// By any of its names. None if the checkpoint lacks it.
 std::optional<Selection> match_weights(const Reader& reader, const LocalTensor& held);
 /// The name under which the file has it, if it does.
 std::optional<std::string> match_weights(const SafetensorsReader& reader, std::string_view origin,
                                          const LocalTensor& held);
 
-/// A selection for each of the local tensors, with all of its state.
+/// A selection for each of the local tensors, which may be frozen on one side only. It is empty for
+/// a parameter that the checkpoint omits, and for a state of the caller's that it lacks.
 std::vector<Selection> match_state(const Reader& reader, const LocalState& local);
-/// Collective. Checks that nothing saved is left over, and that no two ranks take the same
-/// rank-local parameter.
+/// Collective. Checks that nothing saved is left over but the caller's states, and that no two
+/// ranks take the same rank-local parameter.
 void require_all_taken(const Reader& reader, const LocalState& local,
                        const std::vector<Selection>& selections);
 

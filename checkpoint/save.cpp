@@ -53,15 +53,23 @@ std::vector<std::string> commit_checkpoint(Draft& draft, Manifest manifest, int 
 
 }  // namespace
 
-Contribution contribution_of(const LocalState& local, const ProgramState& state) {
+Contribution contribution_of(const LocalState& local, const ProgramState& state,
+                             Contents contents) {
   Contribution contribution{.manifest = local.manifest()};
+  Manifest& manifest = contribution.manifest;
   for (const LocalTensor& tensor : local.tensors()) {
+    if (contents == Contents::trained && tensor.untrained()) {
+      manifest.omits.insert(tensor.name);
+      continue;
+    }
     for (const LocalPiece& piece : tensor.pieces) {
       if (!piece.owned) continue;
       for (const int field : tensor.stored_fields())
         contribution.entries.push_back(piece_entry(local, tensor, piece, field));
     }
   }
+  std::erase_if(manifest.tensors,
+                [&](const SavedTensor& each) { return manifest.omits.contains(each.name); });
   contribution.entries.push_back(bytes_entry(kRankBytesName, state.rank_bytes));
   if (local.rank() == 0) {
     contribution.entries.push_back(bytes_entry(kSharedBytesName, state.shared_bytes));

@@ -16,7 +16,7 @@ struct Contribution {
   std::vector<ShardEntry> entries;
 };
 
-Contribution contribution_of(const LocalState& local, const ProgramState& state);
+Contribution contribution_of(const LocalState& local, const ProgramState& state, Contents contents);
 
 struct HostCopy {
   Buffer buffer;

@@ -76,7 +76,9 @@ void print_checkpoint(const CheckpointArguments& arguments) {
   const Manifest& manifest = reader.manifest();
   print_fact("checkpoint", reader.path().string());
   print_fact("format", fmt::format("version {}{}", manifest.version(),
-                                   manifest.version() > 1 ? ", with compact state" : ""));
+                                   std::ranges::any_of(manifest.tensors, &SavedTensor::compact)
+                                       ? ", with compact state"
+                                       : ""));
   print_fact("steps", fmt::format("{} ({} skipped)", manifest.progress.steps,
                                   manifest.progress.skipped_steps));
   print_fact("micro-batches", manifest.progress.micro_batches);
@@ -86,8 +88,10 @@ void print_checkpoint(const CheckpointArguments& arguments) {
   if (manifest.loss_scale) print_fact("loss scale", manifest.loss_scale->scale);
   print_fact("ranks", manifest.files.size());
   print_fact("size", size_on_disk(manifest));
-  for (const Role role : {Role::trainable, Role::frozen, Role::buffer})
+  for (const Role role : {Role::trainable, Role::frozen, Role::buffer, Role::state})
     print_totals(manifest, role);
+  if (!manifest.omits.empty())
+    print_fact("left out", fmt::format("{} frozen tensor(s)", manifest.omits.size()));
 
   std::vector<std::string> steps;
   for (const auto& listed : checkpoint::list_checkpoints(arguments.path)) {
@@ -109,9 +113,15 @@ void export_checkpoint(const CheckpointArguments& arguments) {
   const DType type = export_type(arguments.type);
   checkpoint::Reader reader(checkpoint::require_checkpoint(arguments.path));
   checkpoint::prepare_export(arguments.file);
-  checkpoint::export_checkpoint(reader, arguments.file, type);
+  checkpoint::export_checkpoint(
+      reader, arguments.file, type,
+      {arguments.only_trained ? Contents::trained : Contents::everything, arguments.tied_once});
   print_line("{} has the weights of {}, as {}", arguments.file, reader.path().string(),
              name_of(type));
+  if (const std::size_t omitted = reader.manifest().omits.size();
+      omitted > 0 && !arguments.only_trained) {
+    print_line("It lacks the {} frozen tensor(s) that the checkpoint leaves out", omitted);
+  }
 }
 
 }  // namespace zerort::cli

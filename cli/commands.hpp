@@ -36,6 +36,8 @@ struct CheckpointArguments {
   bool each_tensor = false;
   std::string file;
   std::string type = "fp32";
+  bool only_trained = false;
+  bool tied_once = false;
 };
 
 void print_checkpoint(const CheckpointArguments& arguments);

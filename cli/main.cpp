@@ -111,6 +111,10 @@ void add_checkpoint(CLI::App& app) {
   CLI::App* command = add("export", "Write its weights as one safetensors file", export_checkpoint);
   command->add_option("FILE", arguments->file, "The file to write")->required();
   command->add_option("--dtype", arguments->type, "fp32, bf16 or fp16")->capture_default_str();
+  command->add_flag("--only-trained", arguments->only_trained,
+                    "Leave out frozen tensors and buffers");
+  command->add_flag("--tied-once", arguments->tied_once,
+                    "Write a tied tensor under its first name only");
 }
 
 void add_reference(CLI::App& app) {

@@ -33,6 +33,30 @@ Plan::Plan(const ModelSpec& model, const ZeroSettings& zero, DeviceKind device,
       parameters_(model.parameters.size()) {
   if (groups.weights) choose_residents(model, zero);
   for (std::size_t unit = model.units.size(); unit-- > 0;) plan_unit(model, unit);
+  choose_buckets(model);
+}
+
+void Plan::choose_buckets(const ModelSpec& model) {
+  buckets_.clear();
+  largest_share_ = 0;
+  for (ParameterPlan& parameter : parameters_) parameter.buckets = {};
+  for (const Cut& cut : cuts_) {
+    Bucket bucket{cut.pieces, cut.flat_tensors};
+    for (const Piece& piece : std::span(pieces_).subspan(cut.pieces.first, cut.pieces.size())) {
+      if (!model.parameters[piece.parameter].trainable()) {
+        bucket.flat_tensors = {};
+        continue;
+      }
+      IndexRange& own = parameters_[piece.parameter].buckets;
+      if (own.last != buckets_.size() + 1) bucket.parameters.push_back(piece.parameter);
+      extend(own, buckets_.size());
+      bucket.elements += piece.count;
+    }
+    if (bucket.parameters.empty()) continue;
+    largest_share_ =
+        std::max(largest_share_, std::min(cut.share, bucket_elements_ / groups_.data.size));
+    buckets_.push_back(std::move(bucket));
+  }
 }
 
 IndexRange Plan::pieces_of(std::size_t parameter, std::int64_t first, std::int64_t count) const {
@@ -93,7 +117,7 @@ void Plan::cut(const ModelSpec& model, std::vector<std::size_t> parameters) {
   std::vector<Span> spans;
   std::int64_t room = capacity;
   const auto end_bucket = [&] {
-    if (!spans.empty()) add_bucket(model, spans);
+    if (!spans.empty()) add_cut(model, spans);
     spans.clear();
     room = capacity;
   };
@@ -111,9 +135,10 @@ void Plan::cut(const ModelSpec& model, std::vector<std::size_t> parameters) {
   end_bucket();
 }
 
-void Plan::add_bucket(const ModelSpec& model, std::span<const Span> spans) {
+void Plan::add_cut(const ModelSpec& model, std::span<const Span> spans) {
   const ParameterSpec& first = model.parameters[spans.front().parameter];
-  Bucket bucket{{pieces_.size(), 0}, {flat_tensors_.size(), 0}};
+  const std::size_t first_piece = pieces_.size();
+  const std::size_t first_flat_tensor = flat_tensors_.size();
   std::int64_t share = 0;
   if (flat_) {
     // Resident weights are gathered at another time, and to another place.
@@ -124,17 +149,8 @@ void Plan::add_bucket(const ModelSpec& model, std::span<const Span> spans) {
   } else {
     share = share_in_turn(spans, first.trainable());
   }
-  if (!first.trainable()) return;
-
-  largest_share_ = std::max(largest_share_, std::min(share, bucket_elements_ / groups_.data.size));
-  bucket.pieces.last = pieces_.size();
-  bucket.flat_tensors.last = flat_tensors_.size();
-  for (const Span& span : spans) {
-    bucket.parameters.push_back(span.parameter);
-    bucket.elements += span.count;
-    extend(parameters_[span.parameter].buckets, buckets_.size());
-  }
-  buckets_.push_back(std::move(bucket));
+  cuts_.push_back(
+      {{first_piece, pieces_.size()}, {first_flat_tensor, flat_tensors_.size()}, share});
 }
 
 // The odd blocks go round, so no rank ends up with more than one extra.

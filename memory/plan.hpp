@@ -52,7 +52,9 @@ struct FlatTensor {
 
 /// The pieces of one reduction, shared evenly among the ranks. It never spans two units.
 struct Bucket {
+  /// With those of any parameter that was frozen later.
   IndexRange pieces;
+  /// Empty in that case.
   IndexRange flat_tensors;
   std::vector<std::size_t> parameters;
   std::int64_t elements = 0;
@@ -68,6 +70,9 @@ class Plan {
  public:
   /// Owners are ranks of the data-parallel group.
   Plan(const ModelSpec& model, const ZeroSettings& zero, DeviceKind device, const Groups& groups);
+
+  /// After parameters have been frozen or unfrozen. Their pieces keep their owners.
+  void choose_buckets(const ModelSpec& model);
 
   const Groups& groups() const { return groups_; }
   const Offload& offload() const { return offload_; }
@@ -104,6 +109,12 @@ class Plan {
     IndexRange flat_tensors;
     bool resident = true;
   };
+  /// A bucket, if any of its parameters is trainable.
+  struct Cut {
+    IndexRange pieces;
+    IndexRange flat_tensors;
+    std::int64_t share;
+  };
   struct Span {
     std::size_t parameter;
     std::int64_t offset;
@@ -113,7 +124,7 @@ class Plan {
   void choose_residents(const ModelSpec& model, const ZeroSettings& zero);
   void plan_unit(const ModelSpec& model, std::size_t unit);
   void cut(const ModelSpec& model, std::vector<std::size_t> parameters);
-  void add_bucket(const ModelSpec& model, std::span<const Span> spans);
+  void add_cut(const ModelSpec& model, std::span<const Span> spans);
   // Each gives the spans their owners, and returns the most elements that one of them got.
   std::int64_t share_in_turn(std::span<const Span> spans, bool trainable);
   std::int64_t share_equally(std::span<const Span> spans, DType type);
@@ -128,6 +139,7 @@ class Plan {
   std::int64_t bucket_elements_;
   std::int64_t largest_share_ = 0;
   std::vector<Piece> pieces_;
+  std::vector<Cut> cuts_;
   std::vector<Bucket> buckets_;
   std::vector<FlatTensor> flat_tensors_;
   std::vector<ParameterPlan> parameters_;

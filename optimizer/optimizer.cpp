@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/fail.hpp"
+#include "optimizer/group_settings.hpp"
 #include "optimizer/schedule.hpp"
 
 namespace zerort {
@@ -14,6 +15,12 @@ namespace {
 
 bool needs_whole_tensors(OptimizerType type) {
   return type == OptimizerType::lamb || type == OptimizerType::muon;
+}
+
+/// Unset values are -1, which no setting can be.
+std::array<double, 5> values_of(const GroupSettings& own) {
+  return {own.lr.value_or(-1), own.weight_decay.value_or(-1), own.beta1.value_or(-1),
+          own.beta2.value_or(-1), own.epsilon.value_or(-1)};
 }
 
 /// DeepSpeed's Muon takes a stack of matrices one by one. Leaving it to AdamW would train
@@ -36,11 +43,13 @@ void refuse_stacks_of_matrices(const ModelSpec& model) {
 
 Optimizer::Optimizer(OptimizerParts parts)
     : counters{0, std::vector<std::int64_t>(parts.model.parameters.size()), std::nullopt},
-      parts_(parts) {
+      parts_(parts),
+      groups_(parts.model.parameters.size()) {
   if (parts_.settings.optimizer.type == OptimizerType::muon) orthogonalizer_.emplace(parts_);
 }
 
 void Optimizer::allocate(const Allocator& allocator) {
+  allocator_ = allocator;
   if (!needs_whole_tensors(parts_.settings.optimizer.type)) return;
   if (orthogonalizer_) refuse_stacks_of_matrices(parts_.model);
   const Allocate device_memory = allocator(MemoryKind::device, "optimizer buffers");
@@ -52,23 +61,58 @@ void Optimizer::update(double gradient_factor, std::span<const std::size_t> para
                        Stream stream) {
   if (parts_.settings.optimizer.maximize) gradient_factor = -gradient_factor;
   // Parameters with the same rule, group and count have the same scalars, and share a launch.
-  std::map<std::tuple<OptimizerType, std::size_t, std::int64_t>, std::vector<std::size_t>> launches;
+  using Alike = std::tuple<OptimizerType, std::size_t, std::array<double, 5>, std::int64_t>;
+  std::map<Alike, std::vector<std::size_t>> launches;
   std::vector<std::size_t> unfinished;
   for (const std::size_t index : parameters) {
     const ParameterSpec& parameter = parts_.model.parameters[index];
     const OptimizerType type = type_for(index);
-    launches[{type, parameter.group, ++counters.parameter_updates[index]}].push_back(index);
+    launches[{type, parameter.group, values_of(groups_[index]),
+              ++counters.parameter_updates[index]}]
+        .push_back(index);
     if (needs_whole_tensors(type)) unfinished.push_back(index);
   }
 
   for (const auto& [key, alike] : launches) {
-    run(rule_for(step_for(alike.front())), gradient_factor, alike, stream);
+    const UpdateStep step = step_for(alike.front());
+    // A group's momentum of 0 must not choose the rule that leaves the velocity as it was.
+    const bool keeps_velocity =
+        step.settings.type == OptimizerType::sgd && parts_.state.moments() > 0;
+    run(keeps_velocity ? MomentumRule(step) : rule_for(step), gradient_factor, alike, stream);
   }
   if (!unfinished.empty()) {
     orthogonalizer_ ? step_orthogonally(unfinished, stream)
                     : step_by_trust_ratio(unfinished, stream);
   }
   ++counters.updates;
+}
+
+void Optimizer::set_group(std::span<const std::size_t> parameters, const GroupSettings& settings) {
+  for (const std::size_t index : parameters) {
+    check_group_settings(settings, parts_.model.parameters[index], parts_.settings.optimizer);
+  }
+  for (const std::size_t index : parameters) {
+    groups_[index] = settings;
+    set_from_loop_ = set_from_loop_ || !parts_.model.parameters[index].local();
+  }
+}
+
+void Optimizer::set_updates(std::size_t parameter, std::int64_t updates) {
+  counters.parameter_updates[parameter] = updates;
+  set_from_loop_ = set_from_loop_ || !parts_.model.parameters[parameter].local();
+}
+
+std::string Optimizer::describe_next() const {
+  std::string text = fmt::format("at the rate {}", learning_rate());
+  if (!set_from_loop_) return text;
+  std::uint32_t hash = 0;
+  for (std::size_t index = 0; index < groups_.size(); ++index) {
+    if (parts_.model.parameters[index].local()) continue;
+    const std::array<double, 5> values = values_of(groups_[index]);
+    hash = XXH32(values.data(), sizeof values, hash);
+    hash = XXH32(&counters.parameter_updates[index], sizeof(std::int64_t), hash);
+  }
+  return fmt::format("{}, with set_group() and set_updates() hashing to {:08x}", text, hash);
 }
 
 OptimizerType Optimizer::type_for(std::size_t parameter) const {
@@ -102,8 +146,9 @@ OptimizerSettings Optimizer::next_settings(OptimizerType type) const {
 UpdateStep Optimizer::step_for(std::size_t parameter) const {
   const GroupOptions& group = parts_.model.groups[parts_.model.parameters[parameter].group];
   UpdateStep step{next_settings(type_for(parameter)), counters.parameter_updates[parameter]};
-  step.settings.lr *= group.lr_scale;
   step.settings.weight_decay = group.weight_decay.value_or(step.settings.weight_decay);
+  apply_group_settings(groups_[parameter], step.settings);
+  step.settings.lr *= group.lr_scale;
   return step;
 }
 

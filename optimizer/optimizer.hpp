@@ -18,7 +18,8 @@ class Optimizer {
   struct Counters {
     /// Applied updates, which the schedule follows.
     std::int64_t updates = 0;
-    /// By parameter. Fewer, for one that was skipped as unused.
+    /// By parameter. Fewer, for one that was skipped as unused. A frozen one has none unless it was
+    /// trained earlier.
     std::vector<std::int64_t> parameter_updates;
     /// Set from the loop, or by a checkpoint of a loop that set one.
     std::optional<double> lr;
@@ -30,7 +31,8 @@ class Optimizer {
   explicit Optimizer(OptimizerParts parts);
   Optimizer(const Optimizer&) = delete;
   Optimizer& operator=(const Optimizer&) = delete;
-  /// Local. Only Lamb and Muon need any memory.
+  /// Local, and again whenever parameters have been frozen or unfrozen. Only Lamb and Muon need any
+  /// memory.
   void allocate(const Allocator& allocator);
 
   /// Of the next update, before any group's scale. Under Muon it is that of the matrices.
@@ -38,6 +40,18 @@ class Optimizer {
   /// Collective. The gradient is the sum times `gradient_factor`, and the sums are spent
   /// afterwards.
   void update(double gradient_factor, std::span<const std::size_t> parameters, Stream stream);
+  /// Local. The same with a rule of the caller's, where the sums are the gradient itself.
+  void update_with(const PieceVisitor& rule, std::span<const std::size_t> parameters,
+                   Stream stream);
+  /// Local. Shows the caller its pieces, and with `edits` keeps what it makes of their masters.
+  void visit(const PieceVisitor& visitor, bool edits, std::span<const std::size_t> parameters,
+             Stream stream);
+
+  void set_group(std::span<const std::size_t> parameters, const GroupSettings& settings);
+  void set_updates(std::size_t parameter, std::int64_t updates);
+  /// What the ranks must agree on before an update.
+  std::string describe_next() const;
+
   /// Null unless the rule is Muon.
   Orthogonalizer* orthogonalizer() { return orthogonalizer_ ? &*orthogonalizer_ : nullptr; }
 
@@ -51,6 +65,8 @@ class Optimizer {
   void run(const Rule& rule, double gradient_factor, std::span<const std::size_t> parameters,
            Stream stream);
 
+  void show_pieces(const PieceVisitor& visitor, bool edits, bool with_gradient,
+                   std::span<const std::size_t> parameters, Stream stream);
   // Each finishes the update of parameters whose directions are in their sums.
   void step_by_trust_ratio(const std::vector<std::size_t>& parameters, Stream stream);
   void step_orthogonally(const std::vector<std::size_t>& parameters, Stream stream);
@@ -59,6 +75,10 @@ class Optimizer {
   // For state that is kept on the host's side.
   CpuDevice host_{false};
   CpuUpdateKernels host_updates_{host_, parts_.connections.everyone().threads()};
+  std::vector<GroupSettings> groups_;  // By parameter.
+  bool set_from_loop_ = false;         // Any of those, or a count.
+  Allocator allocator_;
+  Buffer decoded_;  // Masters as plain floats, once the caller has asked for pieces.
   std::optional<TensorNorms> norms_;
   std::optional<Orthogonalizer> orthogonalizer_;
 };

@@ -66,7 +66,7 @@ bool muon_takes(const ParameterSpec& parameter) {
 Orthogonalizer::Orthogonalizer(const OptimizerParts& parts) : parts_(parts) {
   const RankGroup& tensor = parts.plan.groups().tensor;
   const auto sliced = [](const ParameterSpec& parameter) {
-    return muon_takes(parameter) && MatrixShape(parameter).sliced;
+    return parameter.options.placement == Placement::tensor_sharded;  // Even one frozen for now.
   };
   if (tensor.size > 1 && std::ranges::any_of(parts.model.parameters, sliced)) {
     tensor_group_ = &parts.connections.reducer(tensor);

@@ -7,6 +7,7 @@
 #include "optimizer/rules/adam.hpp"
 #include "optimizer/rules/lamb.hpp"
 #include "optimizer/rules/lion.hpp"
+#include "optimizer/rules/masters.hpp"
 #include "optimizer/rules/muon.hpp"
 #include "optimizer/rules/sgd.hpp"
 
@@ -14,7 +15,7 @@ namespace zerort {
 
 /// Every element-wise pass. The CPU and CUDA loops are made for each member of this list.
 using Rule = std::variant<AdamRule, SgdRule, MomentumRule, AdagradRule, LionRule, LambRule,
-                          MuonRule, ReadMasterRule>;
+                          MuonRule, ReadMasterRule, WriteMasterRule>;
 
 Rule rule_for(const UpdateStep& step);
 inline bool finds_direction(const Rule& rule) {

@@ -14,8 +14,9 @@ namespace {
 constexpr std::array kSavedNames = {"adam", "adamw", "sgd", "adagrad", "lion", "lamb", "muon"};
 constexpr std::array kSavedFields = {Field::master, Field::first_moment, Field::second_moment};
 
-Stored stored_as(int field) {
-  return field == kWeightsField ? Stored::weights : static_cast<Stored>(kSavedFields[field]);
+Stored kind_of(int field, std::optional<std::size_t> state = {}) {
+  if (state) return callers_state(*state);
+  return field == kWeightsField ? Stored::weights : stored_as(kSavedFields[field]);
 }
 
 }  // namespace
@@ -28,6 +29,10 @@ CheckpointState::CheckpointState(const Parts& parts, std::string_view action) : 
     for (std::size_t index = 0; index < parts.job.model.parameters.size(); ++index)
       add_parameter(index);
     for (const BufferSpec& buffer : parts.job.model.buffers) add_buffer(buffer);
+    for (std::size_t state = 0; state < parts.job.model.states.size(); ++state) {
+      for (const std::size_t index : parts.job.model.trainable_parameters())
+        add_state(state, index);
+    }
   });
 }
 
@@ -53,26 +58,22 @@ Manifest CheckpointState::manifest() const {
 
 void CheckpointState::read(const LocalTensor& tensor, int field, std::int64_t first,
                            const View& values) const {
-  const std::size_t index = &tensor - tensors_.data();
-  if (tensor.role != Role::buffer)
-    return parts_.state.read(kSavedFields[field], index, first, values);
-  copy(part_of(buffers_[index - parts_.job.model.parameters.size()], first, values.elements()),
-       values);
+  const Home& home = home_of(tensor);
+  if (home.buffer) return copy(part_of(*home.buffer, first, values.elements()), values);
+  parts_.state.read(kind_of(field, home.state), home.parameter, first, values);
 }
 
 void CheckpointState::read_stored(const LocalTensor& tensor, int field, std::int64_t first,
                                   std::int64_t offset, std::span<std::byte> bytes) const {
-  const std::size_t piece = parts_.job.plan.pieces_of(&tensor - tensors_.data(), first, 1).first;
-  parts_.state.read_stored(stored_as(field), piece, offset, bytes);
+  const std::size_t piece = parts_.job.plan.pieces_of(home_of(tensor).parameter, first, 1).first;
+  parts_.state.read_stored(kind_of(field), piece, offset, bytes);
 }
 
 void CheckpointState::write(const LocalTensor& tensor, int field, std::int64_t first,
                             const ConstView& values) {
-  const std::size_t index = &tensor - tensors_.data();
-  if (tensor.role != Role::buffer)
-    return parts_.state.write(kSavedFields[field], index, first, values);
-  copy(values,
-       part_of(buffers_[index - parts_.job.model.parameters.size()], first, values.elements()));
+  const Home& home = home_of(tensor);
+  if (home.buffer) return copy(values, part_of(*home.buffer, first, values.elements()));
+  parts_.state.write(kind_of(field, home.state), home.parameter, first, values);
 }
 
 void CheckpointState::restore_counters(const Manifest& manifest,
@@ -92,13 +93,14 @@ void CheckpointState::add_parameter(std::size_t parameter) {
   const ParameterSpec& spec = parts_.job.model.parameters[parameter];
   LocalTensor& tensor = tensors_.emplace_back(
       LocalTensor{{.name = spec.name, .aliases = spec.tied_names, .shape = spec.shape}});
+  homes_.push_back({parameter});
+  tensor.updates = parts_.optimizer.counters.parameter_updates[parameter];
   if (spec.trainable()) {
     tensor.moments = parts_.state.moments();
-    tensor.updates = parts_.optimizer.counters.parameter_updates[parameter];
     // Full precision is saved as plain floats, as every release reads it.
     for (int field = 0; parts_.job.settings.state == StateKind::compact && field < tensor.fields();
          ++field)
-      tensor.encodings[field] = parts_.state.encoding(stored_as(field), parameter).kind;
+      tensor.encodings[field] = parts_.state.encoding(kind_of(field), parameter).kind;
   } else {
     tensor.role = Role::frozen;
     tensor.type = spec.type();
@@ -120,8 +122,20 @@ void CheckpointState::add_parameter(std::size_t parameter) {
   }
 }
 
+void CheckpointState::add_state(std::size_t state, std::size_t parameter) {
+  LocalTensor tensor = tensors_[parameter];
+  tensor.name = fmt::format("{}:{}", parts_.job.model.states[state], tensor.name);
+  tensor.role = Role::state;
+  tensor.aliases = {};
+  tensor.moments = 0;
+  tensor.encodings = {};
+  tensors_.push_back(std::move(tensor));
+  homes_.push_back({parameter, state});
+}
+
 void CheckpointState::add_buffer(const BufferSpec& buffer) {
-  const View& values = buffers_.emplace_back(buffer.locate());
+  const View values = buffer.locate();
+  homes_.push_back({.buffer = values});
   const DeviceKind device = parts_.streams.device.kind();
   if (values.device() != DeviceKind::cpu && values.device() != device) {
     fail("the buffer '{}' is on {}, which an engine on {} cannot reach", buffer.name,

@@ -40,7 +40,18 @@ class CheckpointState final : public checkpoint::LocalState {
                         const std::vector<std::int64_t>& updates) override;
 
  private:
+  /// Where one of the tensors is: a parameter's own state, one of the caller's for it, or a buffer.
+  struct Home {
+    std::size_t parameter = 0;
+    std::optional<std::size_t> state;
+    std::optional<View> buffer;
+  };
+
+  const Home& home_of(const checkpoint::LocalTensor& tensor) const {
+    return homes_[&tensor - tensors_.data()];
+  }
   void add_parameter(std::size_t parameter);
+  void add_state(std::size_t state, std::size_t parameter);
   void add_buffer(const BufferSpec& buffer);
   void copy(const ConstView& from, const View& to) const;
   void restore_clock(const checkpoint::Manifest& manifest);
@@ -48,7 +59,7 @@ class CheckpointState final : public checkpoint::LocalState {
 
   const Parts parts_;
   std::vector<checkpoint::LocalTensor> tensors_;
-  std::vector<View> buffers_;
+  std::vector<Home> homes_;
 };
 
 }  // namespace zerort

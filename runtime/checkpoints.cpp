@@ -41,6 +41,7 @@ void require_unmoved(bool has_state) {
 struct Checkpoints::State {
   std::shared_ptr<Runtime> runtime;
   checkpoint::Destination destination;
+  Contents contents = Contents::everything;
   std::shared_ptr<checkpoint::Claim> claim;
 
   // Background saves have a group of their own, since the engine's is busy training.
@@ -101,11 +102,14 @@ struct Checkpoints::State {
   }
 };
 
-Checkpoints::Checkpoints(Engine& engine, const std::filesystem::path& directory, int keep_last) {
+Checkpoints::Checkpoints(Engine& engine, const std::filesystem::path& directory, int keep_last,
+                         Contents contents) {
   const std::shared_ptr<Runtime> runtime = Runtime::of(engine).shared_from_this();
   Paused paused(*runtime, "open a directory of checkpoints");
   paused.local.consensus().require_same(
-      "checkpoint directories", {fmt::format("{}, keeping {}", directory.string(), keep_last)});
+      "checkpoint directories",
+      {fmt::format("{}, keeping {}{}", directory.string(), keep_last,
+                   contents == Contents::trained ? ", of what is trained" : "")});
   paused.local.consensus().together("the opening of a directory of checkpoints", [&] {
     if (keep_last < 0) fail("keep_last is {}; it must be 0, to keep all, or more", keep_last);
     if (directory.empty()) fail("the directory for checkpoints needs a name");
@@ -113,6 +117,7 @@ Checkpoints::Checkpoints(Engine& engine, const std::filesystem::path& directory,
     if (paused.local.rank() == 0) checkpoint::prepare_directory(directory);
   });
   state_ = std::make_unique<State>(runtime, checkpoint::Destination{directory, keep_last});
+  state_->contents = contents;
 }
 
 Checkpoints::Checkpoints(Checkpoints&&) noexcept = default;
@@ -147,7 +152,7 @@ void Checkpoints::save(const ProgramState& state) {
   Paused paused(*state_->runtime, "save a checkpoint");
   state_->claim_directory(paused.local);
   state_->report(write_checkpoint(paused.local.transport(), state_->destination,
-                                  contribution_of(paused.local, state)));
+                                  contribution_of(paused.local, state, state_->contents)));
 }
 
 void Checkpoints::save_in_background(const ProgramState& state) {
@@ -157,7 +162,7 @@ void Checkpoints::save_in_background(const ProgramState& state) {
   Paused paused(*self.runtime, "save a checkpoint in the background");
   self.claim_directory(paused.local);
   self.connect_background_group(paused.local);
-  checkpoint::Contribution contribution = contribution_of(paused.local, state);
+  checkpoint::Contribution contribution = contribution_of(paused.local, state, state_->contents);
   paused.local.consensus().together("the copy of a checkpoint", [&] {
     detach(contribution, self.runtime->allocator(MemoryKind::pinned, "checkpoint copy"), self.copy);
   });
@@ -178,8 +183,9 @@ void load_weights(Engine& engine, const std::filesystem::path& path, Missing mis
   load_weights_only(paused.local, path, missing);
 }
 
-void export_weights(Engine& engine, const std::filesystem::path& file, DType type) {
-  export_state(Paused(Runtime::of(engine), "export the weights").local, file, type);
+void export_weights(Engine& engine, const std::filesystem::path& file, DType type,
+                    const ExportOptions& options) {
+  export_state(Paused(Runtime::of(engine), "export the weights").local, file, type, options);
 }
 
 }  // namespace zerort

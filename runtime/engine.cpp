@@ -203,6 +203,13 @@ StepResult Engine::apply(Stream stream) {
   return report(*runtime_, runtime_->step.apply(stream));
 }
 
+StepResult Engine::apply_with(const PieceVisitor& update, Stream stream) {
+  const Call call(Runtime::of(*this), &TimeReport::update);
+  runtime_->device().check_stream(stream);
+  if (!update) runtime_->failure.record("apply_with() was given no function");
+  return report(*runtime_, runtime_->step.apply(stream, update));
+}
+
 StepResult Engine::discard() {
   const Call call(Runtime::of(*this), &TimeReport::update);
   return report(*runtime_, runtime_->step.discard(), true);

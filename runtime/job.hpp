@@ -5,7 +5,8 @@
 
 namespace zerort {
 
-/// What the ranks have agreed to train, and how this one takes part. It never changes.
+/// What the ranks have agreed to train, and how this one takes part. Only which parameters are
+/// frozen, and the caller's states, ever change: see state_changes.cpp.
 struct Job {
   Job(Settings agreed_settings, ModelSpec agreed_model, const Transport& everyone)
       : settings(std::move(agreed_settings)),

@@ -91,7 +91,7 @@ Runtime::Runtime(Job agreed, const std::shared_ptr<Transport>& everyone, Backend
       clock(job.batch, job.groups.data),
       failure(*everyone),
       buffers({job, streams, ledger.live_gradients(), failure, options.observe}, allocator),
-      sums({job, streams, *backend.kernels, clock, state, buffers}, connections, allocator),
+      sums({job, streams, *backend.kernels, clock, state, buffers}, connections),
       pass({job, streams, *everyone, log, clock, failure, buffers, sums}),
       gatherer({job, streams, log, state, connections, ledger.gathered_weights()}, allocator),
       scopes(job, failure, pass, gatherer),
@@ -109,7 +109,8 @@ Runtime::~Runtime() {
 }
 
 void Runtime::allocate_for_training() {
-  state.allocate_for_training(allocator);
+  state.allocate_moments(allocator);
+  state.allocate_sums(allocator);
   sums.allocate(allocator);
   optimizer.allocate(allocator);
 }

@@ -33,7 +33,7 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   TimeReport times();
 
   const Origin origin;
-  const Job job;
+  Job job;
   const EngineOptions options;
   const Log log;
   const Backend backend;

@@ -142,6 +142,7 @@ void accumulate_range(Sources sources, DType type, const Sum& sum, std::int64_t 
     case DType::i64:
       return add_plainly<std::uint64_t>(sources, sum, begin, end);
     case DType::u8:
+    case DType::i8:
       return add_plainly<std::uint8_t>(sources, sum, begin, end);
   }
 }

@@ -160,7 +160,7 @@ ZERORT_KERNEL void copy_as(const void* from, void* to, Place place) {
 ZERORT_KERNEL void copy_octet(const void* from, void* to, DType type, Place place) {
   if (type == DType::bf16 || type == DType::f16) return copy_as<std::uint16_t>(from, to, place);
   if (type == DType::f32 || type == DType::i32) return copy_as<std::uint32_t>(from, to, place);
-  if (type == DType::u8) return copy_as<std::uint8_t>(from, to, place);
+  if (type == DType::u8 || type == DType::i8) return copy_as<std::uint8_t>(from, to, place);
   copy_as<std::uint64_t>(from, to, place);
 }
 

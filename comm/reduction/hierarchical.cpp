@@ -18,18 +18,19 @@ HierarchicalReduction::HierarchicalReduction(const ReductionMethod& method,
   for (int owner = 0; owner < parts.group.size; ++owner) {
     place_on_rail_.push_back(owners_on_rail_[rail_of(owner)]++);
   }
+}
+
+void HierarchicalReduction::allocate(const ReductionScratch& scratch) {
   const std::int64_t served = on_rail(rank_) ? owners_on_rail_[rail_of(rank_)] : 0;
-  for (HostSums& sums : host_sums_) sums.memory = parts.allocate_shares(DType::f32, served);
-  if (method.wire) cast_ = parts.allocate_shares(*method.wire, served);
-  if (!parts.device.is_host())
-    packed_ = parts.allocate_shares(parts.widest_terms, parts.group.size);
+  for (HostSums& sums : host_sums_) sums.memory = scratch.shares(DType::f32, served);
+  if (method_.wire) cast_ = scratch.shares(*method_.wire, served);
+  if (!parts_.device.is_host()) packed_ = scratch.shares(scratch.widest_terms, parts_.group.size);
 }
 
 void HierarchicalReduction::reduce(const Tag& tag, std::vector<ReducePiece> pieces) {
   Device& device = parts_.device;
   parts_.connections.communicator(parts_.group).announce(tag);
-  for (const PackedRound& round :
-       pack_into_rounds(pieces, parts_.group.size, parts_.largest_share)) {
+  for (const PackedRound& round : pack_into_rounds(pieces, parts_.group.size, largest_share_)) {
     HostSums& sums = host_sums_[rounds_++ % host_sums_.size()];
     device.wait(parts_.stream, sums.sent);
     within_->reduce_scatter(

@@ -27,6 +27,7 @@ class HierarchicalReduction final : public Reduction {
     Event sent;
   };
 
+  void allocate(const ReductionScratch& scratch) override;
   int rail_of(int owner) const { return hosts_.local_rank_of(owner) % rails_; }
   bool on_rail(int rank) const { return hosts_.local_rank_of(rank) < rails_; }
   bool serves(int owner) const { return rail_of(owner) == hosts_.local_rank_of(rank_); }

@@ -11,19 +11,20 @@ namespace {
 class OrderedReduction final : public Reduction {
  public:
   OrderedReduction(const ReductionMethod& method, const ReductionParts& parts)
-      : Reduction(method), parts_(parts), reducer_(parts.connections.reducer(parts.group)) {
-    if (method.wire) cast_ = parts.allocate_shares(*method.wire, parts.group.size);
-  }
+      : Reduction(method), parts_(parts), reducer_(parts.connections.reducer(parts.group)) {}
 
   void reduce(const Tag& tag, std::vector<ReducePiece> pieces) override {
     if (!method_.wire) return reducer_.reduce_scatter(tag, std::move(pieces), parts_.stream);
-    for (const PackedRound& round :
-         pack_into_rounds(pieces, parts_.group.size, parts_.largest_share)) {
+    for (const PackedRound& round : pack_into_rounds(pieces, parts_.group.size, largest_share_)) {
       reducer_.reduce_scatter(tag, cast_to(*method_.wire, round), parts_.stream);
     }
   }
 
  private:
+  void allocate(const ReductionScratch& scratch) override {
+    if (method_.wire) cast_ = scratch.shares(*method_.wire, parts_.group.size);
+  }
+
   std::vector<ReducePiece> cast_to(DType wire, const PackedRound& round) {
     std::vector<ReducePiece> terms;
     std::vector<ConvertTask> casts;
@@ -45,19 +46,20 @@ class OrderedReduction final : public Reduction {
 class NativeReduction final : public Reduction {
  public:
   NativeReduction(const ReductionMethod& method, const ReductionParts& parts)
-      : Reduction(method),
-        parts_(parts),
-        packed_(parts.allocate_shares(*method.wire, parts.group.size)),
-        result_(parts.allocate_shares(*method.wire, 1)) {}
+      : Reduction(method), parts_(parts) {}
 
   void reduce(const Tag& tag, std::vector<ReducePiece> pieces) override {
-    for (const PackedRound& round :
-         pack_into_rounds(pieces, parts_.group.size, parts_.largest_share)) {
+    for (const PackedRound& round : pack_into_rounds(pieces, parts_.group.size, largest_share_)) {
       reduce_round(tag, round);
     }
   }
 
  private:
+  void allocate(const ReductionScratch& scratch) override {
+    packed_ = scratch.shares(*method_.wire, parts_.group.size);
+    result_ = scratch.shares(*method_.wire, 1);
+  }
+
   void reduce_round(const Tag& tag, const PackedRound& round) {
     const DType wire = *method_.wire;
     std::vector<ConvertTask> casts;
@@ -85,17 +87,8 @@ class NativeReduction final : public Reduction {
 
 }  // namespace
 
-Buffer ReductionParts::allocate_shares(DType type, std::int64_t shares) const {
-  Buffer buffer;
-  Consensus(transport()).together("the allocation of reduction buffers", [&] {
-    const std::int64_t bytes = bytes_of(type, shares * largest_share);
-    if (bytes > 0) buffer = scratch(bytes);
-  });
-  return buffer;
-}
-
 std::unique_ptr<Reduction> make_reduction(const Settings& settings, const ReductionParts& parts) {
-  const Transport& transport = parts.transport();
+  const Transport& transport = parts.connections.transport(parts.group);
   std::vector<int> names(transport.size());
   for (int rank = 0; rank < std::ssize(names); ++rank) names[rank] = transport.host_of(rank);
   Hosts hosts(names);

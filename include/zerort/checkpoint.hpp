@@ -31,6 +31,10 @@ struct LoadedCheckpoint {
   std::vector<std::string> rank_bytes;
 };
 
+/// `trained` leaves out the frozen parameters that were never trained, such as the base under LoRA.
+/// The program that loads the file must bring those itself.
+enum class Contents : std::uint8_t { everything, trained };
+
 /// A directory with a checkpoint for each saved step. One thread at a time may use it.
 ///
 /// A save deletes and replaces only files that a save wrote. While this job saves to the
@@ -39,7 +43,8 @@ class ZERORT_API Checkpoints {
  public:
   /// Collective. Creates the directory if need be. With `keep_last` above 0, each save then deletes
   /// all but that many.
-  Checkpoints(Engine& engine, const std::filesystem::path& directory, int keep_last = 0);
+  Checkpoints(Engine& engine, const std::filesystem::path& directory, int keep_last = 0,
+              Contents contents = Contents::everything);
   Checkpoints(Checkpoints&&) noexcept;
   Checkpoints& operator=(Checkpoints&&) noexcept;
   /// Lets a background save end, and logs its error if wait() has not thrown it.
@@ -71,7 +76,11 @@ class ZERORT_API Checkpoints {
 ZERORT_API LoadedCheckpoint load_checkpoint(Engine& engine, const std::filesystem::path& path);
 
 /// What to do about a parameter or buffer that a file lacks. One that lacks all is refused.
-enum class Missing : std::uint8_t { refuse, keep };
+enum class Missing : std::uint8_t {
+  refuse,
+  keep,
+  keep_other_shapes,  ///< Also one that the file has in another shape, such as a new head.
+};
 
 /// Collective. Loads weights and buffers by name, and leaves the optimizer and the step as they
 /// are. `path` is as for load_checkpoint(), or else a safetensors file, an index of several, or a
@@ -79,11 +88,18 @@ enum class Missing : std::uint8_t { refuse, keep };
 ZERORT_API void load_weights(Engine& engine, const std::filesystem::path& path,
                              Missing missing = Missing::refuse);
 
+struct ExportOptions {
+  /// `trained` leaves out the buffers as well.
+  Contents contents = Contents::everything;
+  /// Writes a tied parameter under its first name alone.
+  bool tied_once = false;
+};
+
 /// Collective. Streams every parameter, whole and under each of its names, and rank 0's buffers
 /// into one safetensors file, whose directory is created if need be. `type` is f32, bf16 or f16;
-/// buffers keep their own.
+/// buffers and integers keep their own.
 ZERORT_API void export_weights(Engine& engine, const std::filesystem::path& file,
-                               DType type = DType::f32);
+                               DType type = DType::f32, const ExportOptions& options = {});
 
 /// Lets a job that is told to stop, on any one rank, do so at the same step on all.
 class StopRequest {

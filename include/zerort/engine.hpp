@@ -6,7 +6,9 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "zerort/config.hpp"
 #include "zerort/model.hpp"
@@ -116,6 +118,37 @@ struct Progress {
   std::int64_t micro_batches = 0;  ///< Finished, over all ranks.
 };
 
+/// What some parameters have in place of the config's values, and of their declared group's.
+struct GroupSettings {
+  /// It takes the place of the schedule too. GroupOptions::lr_scale still multiplies it.
+  std::optional<double> lr;
+  std::optional<double> weight_decay;
+  std::optional<double> beta1;  ///< Under SGD and for Muon's matrices, the momentum.
+  std::optional<double> beta2;
+  std::optional<double> epsilon;
+};
+
+/// Some elements of a trainable parameter, whose state this rank keeps. The views are flat and
+/// FP32, and last for one call. They are on the device where the optimizer's state is.
+struct OwnPiece {
+  Parameter parameter;
+  std::int64_t first = 0;  ///< Its place in the flattened parameter.
+  ConstView master;
+  /// The same memory, where the call may change it.
+  std::optional<View> new_master;
+  /// Under apply_with(): averaged and clipped.
+  std::optional<ConstView> gradient;
+  /// One for each add_state(), in that order.
+  std::vector<View> state;
+  /// The parameter's updates, with the one that apply_with() is making.
+  std::int64_t updates = 0;
+  /// Of that update, or else of the next.
+  double lr = 0;
+  double weight_decay = 0;
+  Stream stream;  ///< For kernels, on a GPU.
+};
+using PieceVisitor = std::function<void(const OwnPiece&)>;
+
 /// Local. What Engine::memory() would peak at on rank 0, in a loop that goes forward through the
 /// units and back. It allocates nothing of the model's size, and leaves the report's last three
 /// members empty. Throws InputError if the config cannot hold on these ranks.
@@ -203,6 +236,36 @@ class ZERORT_API Engine {
   void fail_step(std::string_view cause);
   /// Local, with the same value on every rank. Takes the place of the config's rate and schedule.
   void set_learning_rate(double lr);
+
+  // Changing what is trained. These belong between steps.
+
+  /// Collective, with the same shared parameters on every rank. Frees their masters, moments and
+  /// sums, and leaves their weights and all else as it is.
+  void freeze(const std::vector<Parameter>& parameters);
+  /// The same the other way. Their masters start from their weights, and their other state from 0.
+  void unfreeze(const std::vector<Parameter>& parameters);
+  /// Local, with the same values on every rank. Replaces what an earlier call gave these
+  /// parameters.
+  void set_group(const std::vector<Parameter>& parameters, const GroupSettings& settings);
+  /// Collective. The schedule and samples() follow.
+  void set_progress(const Progress& progress);
+  /// Local. How often the parameter has been updated, which Adam's bias correction goes by.
+  std::int64_t updates(Parameter parameter) const;
+  /// Local, with the same value on every rank.
+  void set_updates(Parameter parameter, std::int64_t updates);
+
+  // State and rules of your own
+
+  /// Collective, between steps. One more FP32 value for each trainable element, which starts at 0
+  /// and is sharded and saved like a moment. Returns its place in OwnPiece::state.
+  std::size_t add_state(std::string name);
+  /// Local. Calls `visit` on all of this rank's pieces, after the work on `stream`.
+  void visit_pieces(const PieceVisitor& visit, Stream stream = {});
+  /// Collective, between steps. The same, but `edit` may change the masters, and the weights
+  /// follow.
+  void edit_pieces(const PieceVisitor& edit, Stream stream = {});
+  /// Collective. apply(), with `update` in place of the config's rule.
+  StepResult apply_with(const PieceVisitor& update, Stream stream = {});
 
   // Whole tensors, in FP32 on the host
 

@@ -69,6 +69,10 @@ class ZERORT_API Unit {
 
   /// Throws InputError for a name that is taken.
   Parameter add(std::string name, const Shape& shape, ParameterOptions options = {});
+  /// A parameter that is frozen for good, such as a quantized matrix. `options.type` is an integer
+  /// type, and `init` takes the place of `options.init`, with a host view of that type.
+  Parameter add_integers(std::string name, const Shape& shape, ParameterOptions options,
+                         std::function<void(const View&)> init = {});
   /// Makes `parameter` part of this unit too, under a second name. It keeps one set of weights,
   /// and takes one gradient: the sum over its uses.
   void tie(std::string name, Parameter parameter);

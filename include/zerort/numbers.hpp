@@ -57,16 +57,17 @@ struct Float16 {
   }
 };
 
-/// Parameters are f32, bf16 or f16. The rest serve collectives, buffers and files.
-enum class DType : std::uint8_t { f32, bf16, f16, f64, i32, i64, u8 };
+/// Trainable parameters are f32, bf16 or f16.
+enum class DType : std::uint8_t { f32, bf16, f16, f64, i32, i64, u8, i8 };
 
 constexpr std::size_t size_of(DType type) {
-  constexpr std::size_t kSizes[] = {4, 2, 2, 8, 4, 8, 1};
+  constexpr std::size_t kSizes[] = {4, 2, 2, 8, 4, 8, 1, 1};
   return kSizes[static_cast<std::size_t>(type)];
 }
 
 constexpr std::string_view name_of(DType type) {
-  constexpr std::string_view kNames[] = {"fp32", "bf16", "fp16", "fp64", "int32", "int64", "uint8"};
+  constexpr std::string_view kNames[] = {"fp32",  "bf16",  "fp16",  "fp64",
+                                         "int32", "int64", "uint8", "int8"};
   return kNames[static_cast<std::size_t>(type)];
 }
 
@@ -85,6 +86,8 @@ constexpr DType dtype_of() {
     return DType::i32;
   else if constexpr (std::is_same_v<Bare, std::int64_t>)
     return DType::i64;
+  else if constexpr (std::is_same_v<Bare, std::int8_t>)
+    return DType::i8;
   else {
     static_assert(std::is_same_v<Bare, std::uint8_t>, "zerort has no DType for this type");
     return DType::u8;

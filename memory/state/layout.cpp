@@ -31,7 +31,8 @@ Layout::Layout(const ModelSpec& model, const Plan& plan, const EncodingOf& encod
   }
 }
 
-StateLayouts::StateLayouts(const ModelSpec& model, const Plan& plan, const StateOptions& options) {
+StateLayouts::StateLayouts(const ModelSpec& model, const Plan& plan, const StateOptions& options,
+                           const StateLayouts* earlier) {
   const Offload offload = plan.offload();
   // A whole master of its own spares an offloaded update the fetching of the weights.
   const auto has_whole_master = [&](const ParameterSpec& spec) {
@@ -49,6 +50,7 @@ StateLayouts::StateLayouts(const ModelSpec& model, const Plan& plan, const State
                      std::ranges::none_of(model.parameters, [&](const ParameterSpec& spec) {
                        return !spec.local() && has_whole_master(spec);
                      });
+  if (earlier != nullptr) gathers_in_place = earlier->gathers_in_place;
   const auto is_whole = [&](const Piece& piece, const ParameterSpec& spec) {
     return !spec.local() && (plan.resident(piece.parameter) || gathers_in_place);
   };
@@ -74,6 +76,7 @@ StateLayouts::StateLayouts(const ModelSpec& model, const Plan& plan, const State
                return has_state(piece, spec) &&
                       (has_whole_master(spec) || spec.type() != DType::f32);
              }};
+  if (!model.states.empty()) callers_state = {model, plan, full_precision, has_state};
   for (int index = 0; index < options.moments; ++index) {
     const auto encoding = [&](const ParameterSpec& spec) -> Encoding {
       if (!options.compact) return {};

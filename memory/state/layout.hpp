@@ -42,6 +42,7 @@ class Layout {
   bool has(std::size_t piece) const { return offsets_[piece] >= 0; }
   std::int64_t offset(std::size_t piece) const { return offsets_[piece]; }
   Encoding encoding(std::size_t parameter) const { return encodings_[parameter]; }
+  bool operator==(const Layout&) const = default;
 
  private:
   std::vector<Encoding> encodings_;
@@ -50,7 +51,9 @@ class Layout {
 };
 
 struct StateLayouts {
-  StateLayouts(const ModelSpec& model, const Plan& plan, const StateOptions& options = {});
+  /// With `earlier` ones, whole_weights stay as they are there.
+  StateLayouts(const ModelSpec& model, const Plan& plan, const StateOptions& options = {},
+               const StateLayouts* earlier = nullptr);
 
   /// Whether stage 3 reads all weights where they lie, among whole_weights.
   bool gathers_in_place = false;
@@ -65,6 +68,8 @@ struct StateLayouts {
   /// What the weights do not hold of the masters, which for FP32 weights may be nothing.
   Layout masters;
   std::array<Layout, kMostMoments> moments;
+  /// Of each state of the caller's own.
+  Layout callers_state;
 };
 
 }  // namespace zerort

@@ -6,40 +6,46 @@
 namespace zerort {
 
 ModelState::ModelState(const ModelSpec& model, const Plan& plan, Device& device,
-                       const StateOptions& options, Stream stream)
+                       StateOptions options, Stream stream)
     : model_(model),
       plan_(plan),
       device_(device),
-      moments_(options.moments),
+      options_(std::move(options)),
       stream_(stream),
-      layouts_(model, plan, options) {}
+      layouts_(std::make_shared<StateLayouts>(model, plan, options_)) {}
 
 void ModelState::allocate_weights(const Allocator& allocator) {
   using enum MemoryKind;
   // Where every rank updates every weight, each needs its own.
-  allocate(kWhole, layouts_.whole_weights, allocator, plan_.groups().state ? per_host : device,
+  allocate(kWhole, layouts_->whole_weights, allocator, plan_.groups().state ? per_host : device,
            "weights");
-  allocate(kOwn, layouts_.own_weights, allocator, device, "weights");
-  allocate(kOffloaded, layouts_.offloaded_weights, allocator, pinned, "weights");
-  allocate(kMasters, layouts_.masters, allocator, plan_.offload().optimizer ? pinned : device,
+  allocate(kOwn, layouts_->own_weights, allocator, device, "weights");
+  allocate(kOffloaded, layouts_->offloaded_weights, allocator, pinned, "weights");
+  allocate(kMasters, layouts_->masters, allocator, plan_.offload().optimizer ? pinned : device,
            "masters");
 }
 
-void ModelState::allocate_for_training(const Allocator& allocator) {
-  using enum MemoryKind;
-  // Sums that are not sharded are themselves the terms of a reduction.
-  allocate(kSums, layouts_.sums, allocator, plan_.groups().sums ? device : peer_visible,
-           "gradient sums");
-  for (int i = 0; i < moments_; ++i) {
-    allocate(kMoments + i, layouts_.moments[i], allocator,
-             plan_.offload().optimizer ? pinned : device, "moments");
+void ModelState::allocate_moments(const Allocator& allocator) {
+  const MemoryKind kind = plan_.offload().optimizer ? MemoryKind::pinned : MemoryKind::device;
+  for (int i = 0; i < moments(); ++i) {
+    allocate(kMoments + i, layouts_->moments[i], allocator, kind, "moments");
   }
-  allocate_staging(allocator);
+  stores_.resize(kCallers + model_.states.size());
+  for (std::size_t i = 0; i < model_.states.size(); ++i) {
+    allocate(kCallers + i, layouts_->callers_state, allocator, kind, model_.states[i] + " state");
+  }
 }
 
 void ModelState::zero_moments() {
-  for (int i = 0; i < moments_; ++i)
-    stores_[kMoments + i].place->zero(layouts_.moments[i].bytes(), stream_);
+  for (int i = 0; i < moments(); ++i)
+    stores_[kMoments + i].place->zero(layouts_->moments[i].bytes(), stream_);
+}
+
+void ModelState::allocate_sums(const Allocator& allocator) {
+  // Sums that are not sharded are themselves the terms of a reduction.
+  allocate(kSums, layouts_->sums, allocator,
+           plan_.groups().sums ? MemoryKind::device : MemoryKind::peer_visible, "gradient sums");
+  allocate_staging(allocator);
 }
 
 Encoding ModelState::encoding(Stored kind, std::size_t parameter) const {
@@ -62,9 +68,8 @@ Encoded ModelState::shard(std::size_t piece, void* destination, Stream stream) c
   return {destination, at.encoding};
 }
 
-void ModelState::read(Field field, std::size_t parameter, std::int64_t first,
+void ModelState::read(Stored kind, std::size_t parameter, std::int64_t first,
                       const View& values) const {
-  const auto kind = static_cast<Stored>(field);
   for_each_run(kind, parameter, first, values, [&](auto piece, auto start, auto skip, auto part) {
     const std::int64_t count = skip + part.elements();
     const HostBlocks blocks = on_host(locate(holder_of(kind, piece), piece, start), count, true);
@@ -75,9 +80,8 @@ void ModelState::read(Field field, std::size_t parameter, std::int64_t first,
   });
 }
 
-void ModelState::write(Field field, std::size_t parameter, std::int64_t first,
+void ModelState::write(Stored kind, std::size_t parameter, std::int64_t first,
                        const ConstView& values) {
-  const auto kind = static_cast<Stored>(field);
   const bool relative = encoding(Stored::first_moment, parameter).base().has_value();
   if (relative && kind == Stored::second_moment)
     return write_base_of_first_moment(parameter, first, values);
@@ -97,7 +101,7 @@ void ModelState::write_base_of_first_moment(std::size_t parameter, std::int64_t 
   if (moment.parameter != parameter || moment.first != first ||
       std::ssize(moment.values) != values.elements()) {
     moment.values.resize(values.elements());
-    read(Field::first_moment, parameter, first, moment.values);
+    read(Stored::first_moment, parameter, first, moment.values);
   }
   encode(Stored::second_moment, parameter, first, values);
   encode(Stored::first_moment, parameter, first, moment.values);
@@ -144,11 +148,15 @@ void ModelState::put_back(const HostBlocks& blocks) const {
 }
 
 Stored ModelState::holder_of(Stored kind, std::size_t piece) const {
-  return kind == Stored::master && !layouts_.masters.has(piece) ? Stored::weights : kind;
+  return kind == Stored::master && !layouts_->masters.has(piece) ? Stored::weights : kind;
 }
 
 void ModelState::allocate(std::size_t store, const Layout& layout, const Allocator& allocator,
                           MemoryKind kind, const std::string& label) {
+  if (Store& held = stores_[store]; held.place && *held.layout == layout) {
+    held.layout = &layout;
+    return;
+  }
   const bool offloaded = kind == MemoryKind::pinned;
   Buffer buffer = allocator(kind, offloaded ? "offloaded " + label : label)(layout.bytes());
   stores_[store] = {
@@ -171,7 +179,7 @@ void ModelState::for_each_run(Stored kind, std::size_t parameter, std::int64_t f
   for (const std::size_t index : plan_.pieces_of(parameter, first, values.elements())) {
     const Piece& piece = plan_.pieces()[index];
     // The ranks of a host may have one copy of the weights, of which each writes its own pieces.
-    if (kind == Stored::sum ? !layouts_.sums.has(index) : !plan_.holds_state(piece)) continue;
+    if (kind == Stored::sum ? !layouts_->sums.has(index) : !plan_.holds_state(piece)) continue;
     const std::int64_t begin = std::max(first, piece.offset);
     const std::int64_t skip = begin % kBlock;
     visit(index, begin - skip - piece.offset, skip,

@@ -15,6 +15,12 @@ namespace zerort {
 enum class Stored : std::uint8_t { master, sum, first_moment, second_moment, weights };
 inline constexpr std::size_t kStoredKinds = 5;
 
+constexpr Stored stored_as(Field field) { return static_cast<Stored>(field); }
+/// The caller's own kinds follow the others. They are plain FP32, and lie where the moments do.
+constexpr Stored callers_state(std::size_t index) {
+  return static_cast<Stored>(kStoredKinds + index);
+}
+
 /// Where Encoding::base() lies, for a master or a first moment.
 constexpr Stored base_of(Stored kind) {
   return kind == Stored::master ? Stored::weights : Stored::second_moment;
@@ -43,30 +49,43 @@ struct TileAccess {
 class ModelState {
  public:
   /// Its own copies go on `stream`.
-  ModelState(const ModelSpec& model, const Plan& plan, Device& device, const StateOptions& options,
+  ModelState(const ModelSpec& model, const Plan& plan, Device& device, StateOptions options,
              Stream stream);
 
   // In two steps, so that the tensor being initialised between them does not add to the peak.
   /// Collective.
   void allocate_weights(const Allocator& allocator);
-  void allocate_for_training(const Allocator& allocator);
+  void allocate_moments(const Allocator& allocator);
   void zero_moments();
-  int moments() const { return moments_; }
+  /// With the buffers that the update copies through. Neither holds anything between steps.
+  void allocate_sums(const Allocator& allocator);
+  void free_sums() { stores_[kSums].place.reset(); }
+
+  /// Local. A copy with no sums, for what the model now trains and the states that it now has. It
+  /// shares the memory that stays as it is. `changed` have been frozen or unfrozen.
+  ModelState laid_out_anew(std::span<const std::size_t> changed, const Allocator& allocator) const;
+  void adopt(ModelState other);
+
+  int moments() const { return options_.moments; }
   Encoding encoding(Stored kind, std::size_t parameter) const;
   /// Whether all weights are whole, so that stage 3 has nothing to copy.
-  bool gathers_in_place() const { return layouts_.gathers_in_place; }
+  bool gathers_in_place() const { return layouts_->gathers_in_place; }
 
   // What collectives and the caller use in place. Each is on the device, or null if it is not here.
   float* sum(std::size_t piece) const { return static_cast<float*>(in_place(Stored::sum, piece)); }
   void* weights(std::size_t piece) const { return in_place(Stored::weights, piece); }
+  /// On update_side().
+  float* callers_state(std::size_t index, std::size_t piece) const {
+    return static_cast<float*>(in_place(zerort::callers_state(index), piece));
+  }
   /// What stage 3 gathers an owned piece from. That is `destination` if it had to be fetched.
   Encoded shard(std::size_t piece, void* destination, Stream stream) const;
 
   // A parameter's elements from `first` on, as far as this rank keeps them, in a host view. A
   // frozen parameter's master is its weights. No stream may be using them.
-  void read(Field field, std::size_t parameter, std::int64_t first, const View& values) const;
+  void read(Stored kind, std::size_t parameter, std::int64_t first, const View& values) const;
   /// Of whole blocks. Weights follow their masters, on this rank.
-  void write(Field field, std::size_t parameter, std::int64_t first, const ConstView& values);
+  void write(Stored kind, std::size_t parameter, std::int64_t first, const ConstView& values);
   /// Bytes of a piece as they are stored, from `offset` on.
   void read_stored(Stored kind, std::size_t piece, std::int64_t offset,
                    std::span<std::byte> bytes) const;
@@ -81,10 +100,10 @@ class ModelState {
 
  private:
   /// The first four are as in Stored.
-  enum : std::size_t { kMasters, kSums, kMoments, kWhole = 4, kOwn, kOffloaded, kStores };
+  enum : std::size_t { kMasters, kSums, kMoments, kWhole = 4, kOwn, kOffloaded, kCallers };
   struct Store {
     const Layout* layout = nullptr;
-    std::unique_ptr<Place> place;
+    std::shared_ptr<Place> place;
   };
   /// Where a run of a piece lies. `place` is null if it is not here.
   struct Location {
@@ -110,11 +129,14 @@ class ModelState {
     std::array<Buffer, kStoredKinds> buffers;
   };
 
+  /// Unless the store has that layout already.
   void allocate(std::size_t store, const Layout& layout, const Allocator& allocator,
                 MemoryKind kind, const std::string& label);
+  void copy_unchanged(const ModelState& earlier, Stored kind);
   std::span<const Store> stores_of(Stored kind) const {
-    return std::span(stores_).subspan(static_cast<std::size_t>(kind),
-                                      kind == Stored::weights ? 3 : 1);
+    const auto index = static_cast<std::size_t>(kind);
+    if (index >= kStoredKinds) return {&stores_[kCallers + index - kStoredKinds], 1};
+    return {&stores_[index], kind == Stored::weights ? 3U : 1U};
   }
   bool reaches(Side side, Stored kind) const;
   Location locate(Stored kind, std::size_t piece, std::int64_t first = 0) const;
@@ -142,10 +164,10 @@ class ModelState {
   const ModelSpec& model_;
   const Plan& plan_;
   Device& device_;
-  int moments_;
+  StateOptions options_;
   Stream stream_;
-  StateLayouts layouts_;
-  std::array<Store, kStores> stores_;
+  std::shared_ptr<const StateLayouts> layouts_;
+  std::vector<Store> stores_ = std::vector<Store>(kCallers);
   /// Until the next update. It may have been measured by a second moment that is about to be
   /// replaced.
   Written last_first_moment_;

@@ -50,7 +50,7 @@ void ModelState::allocate_staging(const Allocator& allocator) {
   constexpr std::int64_t kLongestBatch = 4 << 20;
   std::int64_t held = 0;
   for (std::size_t index = 0; index < plan_.pieces().size(); ++index) {
-    if (layouts_.masters.has(index)) held += round_up(plan_.pieces()[index].count, kBlock);
+    if (layouts_->masters.has(index)) held += round_up(plan_.pieces()[index].count, kBlock);
   }
   staged_elements_ = round_up(std::min({plan_.bucket_elements(), kLongestBatch, held}), kBlock);
   for (StagingBuffers& staging : staging_) {

@@ -45,17 +45,4 @@ struct LambRule {
   float beta1, beta2, rest1, rest2;
 };
 
-/// Puts the master where the sum would be, so that Lamb can take the norm of one that is encoded.
-struct ReadMasterRule {
-  static constexpr int kMoments = 0;
-  static bool serves(const OptimizerSettings& /*settings*/) { return false; }
-
-  explicit ReadMasterRule(const UpdateStep& /*step*/ = {}) {}
-
-  template <class V>
-  ZERORT_ARITHMETIC V direction(const V& weight, const V& /*gradient*/, V* /*moments*/) const {
-    return weight;
-  }
-};
-
 }  // namespace zerort

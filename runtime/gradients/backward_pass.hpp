@@ -65,6 +65,8 @@ class BackwardPass {
   /// Whether this rank has given the parameter a gradient in this step.
   bool used(std::size_t parameter) const { return entries_[parameter].used; }
   void start_step();
+  /// Between steps, after the plan's buckets have changed.
+  void follow_plan() { queue_.start_pass(); }
 
  private:
   enum class Status : std::uint8_t { awaited, given, missing };

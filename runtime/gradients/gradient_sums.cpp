@@ -17,23 +17,25 @@ DType widest_terms(const Job& job) {
 
 }  // namespace
 
-GradientSums::GradientSums(const Parts& parts, Connections& connections, const Allocator& allocator)
+GradientSums::GradientSums(const Parts& parts, Connections& connections)
     : parts_(parts),
       communicator_(connections.communicator(parts.job.groups.data)),
       norm_(parts.job.model, parts.job.plan),
       reduction_(make_reduction(parts.job.settings,
                                 {connections, parts.job.groups.data, parts.streams.device,
-                                 parts.kernels, parts.streams.reduce, parts.streams.network(),
-                                 allocator(MemoryKind::peer_visible, "reduction buffers"),
-                                 parts.job.plan.largest_share(), widest_terms(parts.job)})),
-      started_(parts.job.model.parameters.size()) {
-  for (const Bucket& bucket : parts.job.plan.buckets()) {
-    tags_.push_back(fmt::format("the reduction of bucket {} (from '{}')", tags_.size(),
-                                parts.job.model.parameters[bucket.parameters.front()].name));
-  }
-}
+                                 parts.kernels, parts.streams.reduce, parts.streams.network()})),
+      started_(parts.job.model.parameters.size()) {}
 
 void GradientSums::allocate(const Allocator& allocator) {
+  const Job& job = parts_.job;
+  tags_.clear();
+  for (const Bucket& bucket : job.plan.buckets()) {
+    tags_.push_back(fmt::format("the reduction of bucket {} (from '{}')", tags_.size(),
+                                job.model.parameters[bucket.parameters.front()].name));
+  }
+  reduction_->reserve({allocator(MemoryKind::peer_visible, "reduction buffers"),
+                       job.plan.largest_share(), widest_terms(job)});
+  norm_ = {job.model, job.plan};
   norm_.allocate(allocator(MemoryKind::device, "gradient sums"),
                  allocator(MemoryKind::pinned, "gradient sums"));
 }
@@ -58,7 +60,7 @@ void GradientSums::reduce(std::size_t bucket, bool again) {
   squared_ = parts_.clock.last_round();
   std::vector<ReducePiece> pieces;
   pieces.reserve(plan.buckets()[bucket].pieces.size());
-  for (const std::size_t index : plan.buckets()[bucket].pieces) {
+  for (const std::size_t index : pieces_in(bucket)) {
     const Piece& piece = plan.pieces()[index];
     const DType type = parts_.job.model.parameters[piece.parameter].type();
     pieces.push_back({piece.owner, type, piece.count,
@@ -110,12 +112,21 @@ Sum GradientSums::sum_at(std::size_t piece, bool replace, bool with_squares) con
           squares ? norm_.squares_of(piece) : nullptr};
 }
 
+std::vector<std::size_t> GradientSums::pieces_in(std::size_t bucket) const {
+  std::vector<std::size_t> pieces;
+  for (const std::size_t index : parts_.job.plan.buckets()[bucket].pieces) {
+    const std::size_t parameter = parts_.job.plan.pieces()[index].parameter;
+    if (parts_.job.model.parameters[parameter].trainable()) pieces.push_back(index);
+  }
+  return pieces;
+}
+
 // In place: an owner's own term is the sum that it replaces.
 void GradientSums::reduce_local_sums() {
   const Plan& plan = parts_.job.plan;
   for (std::size_t bucket = 0; bucket < plan.buckets().size(); ++bucket) {
     std::vector<ReducePiece> terms;
-    for (const std::size_t index : plan.buckets()[bucket].pieces) {
+    for (const std::size_t index : pieces_in(bucket)) {
       const Piece& piece = plan.pieces()[index];
       terms.push_back({piece.owner, DType::f32, piece.count,
                        started_[piece.parameter] ? parts_.state.sum(index) : nullptr,
@@ -130,7 +141,7 @@ void GradientSums::gather_sums() {
   const Plan& plan = parts_.job.plan;
   for (std::size_t bucket = 0; bucket < plan.buckets().size(); ++bucket) {
     std::vector<GatherPiece> pieces;
-    for (const std::size_t index : plan.buckets()[bucket].pieces) {
+    for (const std::size_t index : pieces_in(bucket)) {
       const Piece& piece = plan.pieces()[index];
       void* sum = parts_.state.sum(index);
       pieces.push_back({piece.owner, DType::f32, piece.count, sum, sum, DType::f32});
@@ -140,7 +151,11 @@ void GradientSums::gather_sums() {
       const FlatTensor& flat = plan.flat_tensors()[index];
       wholes.push_back({parts_.state.sum(flat.pieces.first), bytes_of(DType::f32, flat.shard)});
     }
-    communicator_.gather_shards(tags_[bucket], std::move(pieces), wholes, parts_.streams.reduce);
+    if (wholes.empty()) {
+      communicator_.all_gather(tags_[bucket], std::move(pieces), parts_.streams.reduce);
+    } else {
+      communicator_.gather_shards(tags_[bucket], std::move(pieces), wholes, parts_.streams.reduce);
+    }
   }
 }
 

@@ -29,7 +29,8 @@ class GradientSums {
   };
 
   /// Collective.
-  GradientSums(const Parts& parts, Connections& connections, const Allocator& allocator);
+  GradientSums(const Parts& parts, Connections& connections);
+  /// Local. Again whenever parameters have been frozen or unfrozen.
   void allocate(const Allocator& allocator);
 
   const Reduction& reduction() const { return *reduction_; }
@@ -55,6 +56,8 @@ class GradientSums {
 
  private:
   Sum sum_at(std::size_t piece, bool replace, bool with_squares) const;
+  /// Its pieces, but for those that have been frozen.
+  std::vector<std::size_t> pieces_in(std::size_t bucket) const;
   void reduce_local_sums();
   void gather_sums();
   void finish_rank_local_sums();

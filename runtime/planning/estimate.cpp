@@ -70,11 +70,7 @@ Tally run_step(Runtime& engine, Tally& tally) {
   step.add(std::exchange(tally, {}), divide_up(job.batch.micro_batches, job.groups.data.size));
   run_update(engine);
   tally.gathered_bytes = 0;  // They were no weights.
-  std::vector<std::size_t> trainable;
-  for (std::size_t index = 0; index < job.model.parameters.size(); ++index) {
-    if (job.model.parameters[index].trainable()) trainable.push_back(index);
-  }
-  engine.gatherer.refresh(trainable, {});
+  engine.gatherer.refresh(job.model.trainable_parameters(), {});
   step.add(tally);
   return step;
 }

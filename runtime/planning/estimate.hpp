@@ -54,9 +54,10 @@ struct Estimate {
 Estimate estimate(Settings settings, const ModelSpec& model, Cluster cluster);
 
 /// Collective. Throws MemoryError on every rank if the plans of one host's ranks come to more than
-/// `zerort.host_memory`, or than the host has. Returns the peak that this rank plans for.
+/// `zerort.host_memory`, or than the host has. This rank has `held_bytes` of that already.
+/// Returns the peak that it plans for.
 std::int64_t check_host_memory(const Job& job, Transport& everyone, const Log& log,
-                               bool callers_memory);
+                               bool callers_memory, std::int64_t held_bytes = 0);
 
 /// For a GPU that has run out of memory. `gpu_bytes` is what the engine holds there, and what is
 /// free.

@@ -84,7 +84,7 @@ std::string advise(const Settings& given, const ModelSpec& model, Cluster cluste
 }  // namespace
 
 std::int64_t check_host_memory(const Job& job, Transport& everyone, const Log& log,
-                               bool callers_memory) {
+                               bool callers_memory, std::int64_t held_bytes) {
   const Settings& settings = job.settings;
   const Cluster cluster = cluster_of(everyone);
   const Consensus consensus(everyone);
@@ -94,7 +94,8 @@ std::int64_t check_host_memory(const Job& job, Transport& everyone, const Log& l
   } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): too many pieces, or refused later.
   }
   // Read before the ranks meet, since none takes its memory until after.
-  const AvailableMemory room = host_room(settings);
+  AvailableMemory room = host_room(settings);
+  if (!settings.host_memory) room.bytes += cluster.ranks_per_host * held_bytes;
   // Each has planned for a host of ranks like itself, but their rank-local parameters may differ.
   const std::vector<std::int64_t> plans = consensus.gather("the plans for memory", mine.host_bytes);
   std::int64_t need = 0;

@@ -60,8 +60,8 @@ double Step::agree_on_norm() {
   return gradient_->norm;
 }
 
-StepResult Step::apply(Stream stream) {
-  barrier_before_update("apply");
+StepResult Step::apply(Stream stream, const PieceVisitor& rule) {
+  barrier_before_update(rule ? "apply_with" : "apply");
   const StepResult result = describe(!std::isfinite(gradient_->norm) || !gradient_->has_data);
   if (result.skipped) return conclude(result);
 
@@ -71,9 +71,33 @@ StepResult Step::apply(Stream stream) {
       updated.push_back(index);
   }
   parts_.streams.device.order(stream, parts_.streams.reduce);
-  parts_.optimizer.update(gradient_->scale * result.clip_factor, updated, parts_.streams.reduce);
+  if (rule) {
+    update_by(rule, result.clip_factor, updated, stream);
+  } else {
+    parts_.optimizer.update(gradient_->scale * result.clip_factor, updated, parts_.streams.reduce);
+  }
   parts_.gatherer.refresh(updated, stream);
   return conclude(result);
+}
+
+void Step::update_by(const PieceVisitor& rule, double clip, std::span<const std::size_t> parameters,
+                     Stream stream) {
+  const double sign = parts_.job.settings.optimizer.maximize ? -1 : 1;
+  parts_.sums.scale(static_cast<float>(sign * gradient_->scale * clip));
+  const Optimizer::Counters before = parts_.optimizer.counters;
+  try {
+    parts_.connections.consensus().together("the caller's update", [&] {
+      parts_.optimizer.update_with(rule, parameters, parts_.streams.reduce);
+    });
+  } catch (const CommunicationError&) {
+    throw;
+  } catch (const Error&) {
+    // What it did update stays, and every rank must have those weights.
+    parts_.optimizer.counters = before;
+    start_next(true);
+    parts_.gatherer.refresh(parameters, stream);
+    throw;
+  }
 }
 
 StepResult Step::discard() {
@@ -87,8 +111,8 @@ StepResult Step::discard() {
 void Step::barrier_before_update(std::string_view action) {
   if (!gradient_) fail("{}() needs finish_gradients() to have returned a norm", action);
   std::int64_t counts[] = {gradient_->edited ? 1 : 0, parts_.failure.recorded() ? 1 : 0};
-  all_reduce(fmt::format("{}() of step {} at the rate {}", action, parts_.clock.progress.steps + 1,
-                         parts_.optimizer.learning_rate()),
+  all_reduce(fmt::format("{}() of step {} {}", action, parts_.clock.progress.steps + 1,
+                         parts_.optimizer.describe_next()),
              counts);
   const auto [edits, failures] = counts;
   if (failures > 0) {

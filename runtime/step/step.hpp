@@ -40,7 +40,8 @@ class Step {
   /// 2. Returns the norm.
   double agree_on_norm();
   /// 3 and 4. Updates the weights, unless the gradient is not finite.
-  StepResult apply(Stream stream);
+  /// `rule` is the caller's, or empty for the config's.
+  StepResult apply(Stream stream, const PieceVisitor& rule = {});
   StepResult discard();
 
   Position position() const;
@@ -70,6 +71,8 @@ class Step {
   void all_reduce(const Tag& tag, std::span<std::int64_t> counts);
   Totals add_up_totals();
   void barrier_before_update(std::string_view action);
+  void update_by(const PieceVisitor& rule, double clip, std::span<const std::size_t> parameters,
+                 Stream stream);
   void average_in_place();
   StepResult describe(bool skipped) const;
   StepResult conclude(const StepResult& result);

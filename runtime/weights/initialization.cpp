@@ -16,15 +16,26 @@ bool is_source(const Job& job, const ParameterSpec& spec) {
   return spec.local() || job.groups.replicas(spec.options.placement).rank == 0;
 }
 
+DType initial_type(const ParameterSpec& spec) {
+  return is_integer_type(spec.type()) ? spec.type() : DType::f32;
+}
+
+void write_initial_values(const ParameterSpec& spec, const View& values) {
+  std::ranges::fill(bytes_in(values), std::byte{0});
+  if (spec.init_integers) return spec.init_integers(values);
+  spec.options.init(values.as<float>());
+}
+
 }  // namespace
 
 std::int64_t initial_values_bytes(const Job& job) {
   std::int64_t largest = 0;
   for (const ParameterSpec& spec : job.model.parameters) {
-    largest = std::max(largest,
-                       is_source(job, spec) ? spec.elements() : std::min(spec.elements(), kWindow));
+    const std::int64_t held =
+        is_source(job, spec) ? spec.elements() : std::min(spec.elements(), kWindow);
+    largest = std::max(largest, bytes_of(initial_type(spec), held));
   }
-  return bytes_of(DType::f32, largest);
+  return largest;
 }
 
 void initialize_masters(const Job& job, Connections& connections, const Allocator& allocator,
@@ -36,32 +47,29 @@ void initialize_masters(const Job& job, Connections& connections, const Allocato
   });
 
   std::exception_ptr error;
-  auto* values = reinterpret_cast<float*>(buffer.data());
   for (std::size_t index = 0; index < job.model.parameters.size(); ++index) {
     const ParameterSpec& spec = job.model.parameters[index];
-    const bool whole = is_source(job, spec) && spec.options.init;
+    const bool whole = is_source(job, spec) && (spec.options.init || spec.init_integers);
+    const View values(buffer.data(), initial_type(spec), spec.shape);
     try {
-      if (whole && !error) {
-        std::fill_n(values, spec.elements(), 0.0F);
-        spec.options.init(std::span(values, spec.elements()));
-      }
+      if (whole && !error) write_initial_values(spec, values);
     } catch (...) {
       error = std::current_exception();
     }
     const Tag tag = fmt::format("the initialisation of '{}'", spec.name);
     if (!spec.local()) consensus.share(tag, error);
     for (std::int64_t first = 0; first < spec.elements(); first += kWindow) {
-      const std::span window(values + (whole ? first : 0),
-                             std::min(kWindow, spec.elements() - first));
-      if (!whole && is_source(job, spec)) std::ranges::fill(window, 0.0F);
+      const View window =
+          part_of(values, whole ? first : 0, std::min(kWindow, spec.elements() - first));
+      if (!whole && is_source(job, spec)) std::ranges::fill(bytes_in(window), std::byte{0});
       if (!spec.local()) {
         const GatherPiece sent{
-            0, DType::f32, std::ssize(window), window.data(), window.data(), DType::f32};
+            0, window.type(), window.elements(), window.address(), window.address(), window.type()};
         connections.transport(job.groups.replicas(spec.options.placement))
             .all_gather(tag, {&sent, 1});
       }
-      state.write(Field::master, index, first, window);
-      if (whole && first > 0) discard_private(window.data(), std::ssize(std::as_bytes(window)));
+      state.write(Stored::master, index, first, window);
+      if (whole && first > 0) discard_private(window.address(), std::ssize(bytes_in(window)));
     }
   }
   consensus.share("the end of initialisation", error);

@@ -35,7 +35,7 @@ void WholeTensors::read(Parameter parameter, Field field, std::span<float> value
   if (field == Field::gradient && !parts_.step.gradients_finished() &&
       parts_.sums.added_here(index)) {
     std::ranges::fill(values, 0.0F);
-    if (parts_.sums.started(index)) parts_.state.read(field, index, 0, values);
+    if (parts_.sums.started(index)) parts_.state.read(stored_as(field), index, 0, values);
     if (!spec.local()) owners.all_reduce(tag, values.data(), DType::f32, spec.elements());
     return scale_values(values, parts_.step.scale_so_far(spec.local()));
   }
@@ -47,7 +47,7 @@ void WholeTensors::read(Parameter parameter, Field field, std::span<float> value
     const Piece& piece = parts_.job.plan.pieces()[each];
     const std::span<float> part = values.subspan(piece.offset, piece.count);
     if (parts_.job.plan.owns(piece)) {
-      parts_.state.read(field, index, piece.offset, part);
+      parts_.state.read(stored_as(field), index, piece.offset, part);
       scale_values(part, scale);
     }
     pieces.push_back({piece.owner, DType::f32, piece.count, part.data(), part.data(), DType::f32});
@@ -61,7 +61,7 @@ void WholeTensors::write(Parameter parameter, Field field, std::span<const float
   if (!spec.local()) require_same_values(spec, field, values);
   if (field == Field::gradient) parts_.step.prepare_edit(index);
   parts_.streams.drain();
-  parts_.state.write(field, index, 0, values);
+  parts_.state.write(stored_as(field), index, 0, values);
   if (field == Field::master) parts_.gatherer.refresh({&index, 1}, parts_.streams.reduce);
   parts_.streams.drain();
 }
@@ -71,6 +71,10 @@ void WholeTensors::check_access(const ParameterSpec& spec, Field field, std::siz
   if (size != static_cast<std::size_t>(spec.elements())) {
     fail("'{}' has {} elements, but the span for its {} has {}", spec.name, spec.elements(),
          field_name(field), size);
+  }
+  if (is_integer_type(spec.type())) {
+    fail("'{}' has integers, which floats cannot hold; use its scope, or load_weights()",
+         spec.name);
   }
   if (field == Field::master) return;
   if (!spec.trainable()) fail("'{}' is frozen, and has no {}", spec.name, field_name(field));

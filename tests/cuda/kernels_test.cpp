@@ -206,8 +206,10 @@ void check_every_rule(const MakeBackend& make) {
     check_encoded_update(make, rule_for({settings, 3}));
     covered[rule] = true;
   }
-  check_encoded_update(make, ReadMasterRule());
-  covered[Rule(ReadMasterRule()).index()] = true;
+  for (const Rule& rule : {Rule(ReadMasterRule()), Rule(WriteMasterRule())}) {
+    check_encoded_update(make, rule);
+    covered[rule.index()] = true;
+  }
   CHECK(std::ranges::count(covered, false) == 0);
 }
 

@@ -63,7 +63,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   try {
     unpack({reinterpret_cast<const char*>(data), size}, scratch.path());
     reader.emplace(scratch.path());
-    export_checkpoint(*reader, scratch / "export", DType::bf16);
+    export_checkpoint(*reader, scratch / "export", DType::bf16, {});
     reader->verify();
   } catch (const InputError&) {
     return 0;

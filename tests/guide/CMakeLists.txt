@@ -1,14 +1,18 @@
-# Compiles the code in docs/embedding.md. A block that follows "<!-- compiled as NAME -->" becomes
-# the file guide/NAME.
-set(page ${PROJECT_SOURCE_DIR}/docs/embedding.md)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page})
-file(READ ${page} text)
-foreach(name eigen_loop.hpp cuda_loop.cu torch_loop.hpp)
-  if(NOT text MATCHES "<!-- compiled as ${name} -->\n```cpp\n([^`]*)```")
-    message(FATAL_ERROR "${page} has no code that is compiled as ${name}")
-  endif()
-  file(CONFIGURE OUTPUT guide/${name} CONTENT "@CMAKE_MATCH_1@" @ONLY)
-endforeach()
+# Compiles the code in the manual. A block that follows "<!-- compiled as NAME -->" becomes the file
+# guide/NAME.
+function(zerort_take_code page)
+  set(page ${PROJECT_SOURCE_DIR}/docs/${page})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page})
+  file(READ ${page} text)
+  foreach(name ${ARGN})
+    if(NOT text MATCHES "<!-- compiled as ${name} -->\n```cpp\n([^`]*)```")
+      message(FATAL_ERROR "${page} has no code that is compiled as ${name}")
+    endif()
+    file(CONFIGURE OUTPUT guide/${name} CONTENT "@CMAKE_MATCH_1@" @ONLY)
+  endforeach()
+endfunction()
+zerort_take_code(embedding.md eigen_loop.hpp cuda_loop.cu torch_loop.hpp)
+zerort_take_code(changing-state.md moving_average.hpp rmsprop.hpp)
 add_library(zerort_guide INTERFACE)
 target_include_directories(zerort_guide INTERFACE ${CMAKE_CURRENT_BINARY_DIR})
 

@@ -11,7 +11,7 @@ namespace {
 
 /// In the order of DType.
 constexpr std::array kScalarTypes = {c10::kFloat, c10::kBFloat16, c10::kHalf, c10::kDouble,
-                                     c10::kInt,   c10::kLong,     c10::kByte};
+                                     c10::kInt,   c10::kLong,     c10::kByte, c10::kChar};
 
 }  // namespace
 

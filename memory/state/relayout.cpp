@@ -1,0 +1,60 @@
+// Moving state when parameters are frozen or unfrozen. Every piece keeps its owner, so it is local.
+#include <algorithm>
+#include <utility>
+
+#include "memory/state/model_state.hpp"
+
+namespace zerort {
+
+ModelState ModelState::laid_out_anew(std::span<const std::size_t> changed,
+                                     const Allocator& allocator) const {
+  ModelState next = *this;
+  next.last_first_moment_ = {};
+  next.layouts_ = std::make_shared<StateLayouts>(model_, plan_, options_, layouts_.get());
+  next.stores_[kSums] = {};
+  next.allocate_weights(allocator);
+  next.allocate_moments(allocator);
+  for (std::size_t kind = 0; kind < kStoredKinds + model_.states.size(); ++kind) {
+    next.copy_unchanged(*this, static_cast<Stored>(kind));
+  }
+  device_.synchronize(stream_);
+
+  // A new master comes from the weights, and weights that were only cast come from the old master.
+  std::vector<float> window(kCachedElements);
+  for (const std::size_t parameter : changed) {
+    for (const std::size_t index : plan_.pieces_of(parameter)) {
+      const Piece& piece = plan_.pieces()[index];
+      for (std::int64_t done = 0; plan_.holds_state(piece) && done < piece.count;
+           done += kCachedElements) {
+        const auto values = std::span(window).first(std::min(kCachedElements, piece.count - done));
+        read(Stored::master, parameter, piece.offset + done, values);
+        next.write(Stored::master, parameter, piece.offset + done, values);
+      }
+    }
+  }
+  return next;
+}
+
+void ModelState::adopt(ModelState other) {
+  layouts_ = std::move(other.layouts_);
+  stores_ = std::move(other.stores_);
+  last_first_moment_ = {};
+}
+
+void ModelState::copy_unchanged(const ModelState& earlier, Stored kind) {
+  for (const Store& store : stores_of(kind)) {
+    const std::size_t slot = &store - stores_.data();
+    const bool is_new = slot >= earlier.stores_.size();
+    if (!store.place || (!is_new && store.place == earlier.stores_[slot].place)) continue;
+    store.place->zero(store.layout->bytes(), stream_);
+    for (std::size_t piece = 0; !is_new && piece < plan_.pieces().size(); ++piece) {
+      const Location from = store.layout->has(piece) ? earlier.locate(kind, piece) : Location{};
+      if (from.place == nullptr) continue;
+      store.place->write(store.layout->offset(piece),
+                         from.encoding.bytes(plan_.pieces()[piece].count),
+                         from.place->address(from.offset), stream_);
+    }
+  }
+}
+
+}  // namespace zerort
