@@ -45,6 +45,9 @@ void export_checkpoint(const CheckpointArguments& arguments);
 struct PlanArguments {
   ConfigArguments config;
   std::string parameters;
+  /// In place of `parameters`: saved weights, and patterns for those that are not frozen.
+  std::vector<std::string> model;
+  std::vector<std::string> trainable;
   int ranks = 1;
   int ranks_per_host = 8;
   /// What a rank may use. Empty, nothing is said of fitting.

@@ -68,9 +68,17 @@ void add_plan(CLI::App& app) {
   const auto arguments = std::make_shared<PlanArguments>();
   CLI::App& command = *app.add_subcommand("plan", "Show a rank's memory and traffic at each stage");
   add_config_options(command, arguments->config);
-  command.add_option("--parameters", arguments->parameters, "The model's size: 7.5B, or 7.5e9")
-      ->type_name("COUNT")
-      ->required();
+  CLI::App& model = *command.add_option_group("Model")->require_option(1);
+  model.add_option("--parameters", arguments->parameters, "The model's size: 7.5B, or 7.5e9")
+      ->type_name("COUNT");
+  CLI::Option* saved =
+      model.add_option("--model", arguments->model, "A Hugging Face folder, or a safetensors file")
+          ->type_name("PATH")
+          ->allow_extra_args(false);
+  command.add_option("--trainable", arguments->trainable, "Freeze all but these: '*.lora_*'")
+      ->type_name("PATTERN")
+      ->allow_extra_args(false)
+      ->needs(saved);
   command.add_option("--ranks", arguments->ranks, "The number of ranks")
       ->required()
       ->check(CLI::Range(1, 1 << 20));

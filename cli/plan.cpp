@@ -10,6 +10,7 @@
 #include "base/fail.hpp"
 #include "base/json.hpp"
 #include "base/log.hpp"
+#include "cli/saved_model.hpp"
 #include "cli/stand_in.hpp"
 #include "runtime/planning/estimate.hpp"
 
@@ -22,6 +23,17 @@ std::int64_t read_parameters(const std::string& text) {
     fail("--parameters is '{}'; it must be a count from 1M to 10T, such as 7.5B or 7.5e9", text);
   }
   return count;
+}
+
+DescribedModel model_to_plan(const PlanArguments& arguments, int tensor_ranks) {
+  if (!arguments.model.empty()) {
+    if (tensor_ranks == 1) return read_saved_model(arguments.model, arguments.trainable);
+    fail("a file does not say how tensor_parallel.autotp_size splits it; use --parameters");
+  }
+  const StandIn shape(read_parameters(arguments.parameters));
+  return {shape.declare(tensor_ranks),
+          fmt::format("{} layers of width {} and feed-forward width {}", shape.layers, shape.width,
+                      shape.feed_forward)};
 }
 
 std::optional<std::int64_t> read_memory(const std::string& text) {
@@ -127,10 +139,9 @@ Settings settings_at_stage(const Config& config, int stage) {
   }
 }
 
-void print_job(const Settings& settings, Cluster cluster, const StandIn& shape) {
+void print_job(const Settings& settings, Cluster cluster, std::string_view model) {
   const int tensor_ranks = settings.tensor_parallel_size;
-  fmt::print("Model: {} layers of width {} and feed-forward width {}, in {}, with {} state\n",
-             shape.layers, shape.width, shape.feed_forward, name_of(settings.dtype),
+  fmt::print("Model: {}, in {}, with {} state\n", model, name_of(settings.dtype),
              name_of(settings.state));
   fmt::print("Job:   {}{} {} rank(s) on {} host(s), {} micro-batch(es) a step\n\n",
              cluster.ranks / tensor_ranks,
@@ -142,12 +153,11 @@ void print_job(const Settings& settings, Cluster cluster, const StandIn& shape) 
 }  // namespace
 
 void print_plan(const PlanArguments& arguments) {
-  const StandIn shape(read_parameters(arguments.parameters));
   const Config config = arguments.config.load();
   const Settings settings = resolve(config).settings;
   const Cluster cluster{arguments.ranks, arguments.ranks_per_host};
-  const ModelSpec model =
-      ModelSpec::snapshot(shape.declare(settings.tensor_parallel_size), settings.dtype);
+  const auto [declared, description] = model_to_plan(arguments, settings.tensor_parallel_size);
+  const ModelSpec model = ModelSpec::snapshot(declared, settings.dtype);
 
   Comparison comparison{{}, settings.zero.stage, read_memory(arguments.memory)};
   for (int stage = 0; stage < std::ssize(comparison.stages); ++stage) {
@@ -155,7 +165,7 @@ void print_plan(const PlanArguments& arguments) {
   }
   for (const std::string& warning : settings.warnings) fmt::print(stderr, "warning: {}\n", warning);
   if (arguments.json) return comparison.print_json(settings);
-  print_job(settings, cluster, shape);
+  print_job(settings, cluster, description);
   comparison.print_table(settings);
 }
 
