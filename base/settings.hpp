@@ -119,6 +119,13 @@ constexpr std::string_view name_of(StateKind state) {
   return state == StateKind::full ? "full" : "compact";
 }
 
+/// One of DeepSpeed's blocks `tensorboard` and `csv_monitor`.
+struct MonitorSettings {
+  bool enabled = false;
+  std::string output_path;
+  std::string job_name;
+};
+
 struct Settings {
   std::optional<std::int64_t> train_batch_size;
   std::optional<std::int64_t> micro_batch_size;
@@ -147,6 +154,8 @@ struct Settings {
   std::optional<std::int64_t> steps_per_print;
   bool wall_clock_breakdown = false;
   std::string profile_path;  ///< `zerort.profile`; empty is off.
+  MonitorSettings tensorboard;
+  MonitorSettings csv_monitor;
 
   ZeroSettings zero;
   OptimizerSettings optimizer;

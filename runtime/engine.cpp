@@ -27,6 +27,7 @@ Timeline::Span opening_span(Runtime& runtime, std::optional<std::size_t> unit, b
 
 std::optional<double> first_half(Runtime& runtime, const StepOptions& options) {
   runtime.timeline().enter(Phase::reduce);
+  runtime.training_log.monitors.end_micro_batch(runtime.clock, options.tokens);
   const bool boundary = runtime.step.end_micro_batch(options);
   runtime.timeline().enter(boundary ? Phase::update : Phase::forward);
   if (!boundary) return std::nullopt;
@@ -34,10 +35,20 @@ std::optional<double> first_half(Runtime& runtime, const StepOptions& options) {
   return runtime.step.agree_on_norm();
 }
 
-StepResult report(Runtime& runtime, const StepResult& result, bool discarded = false) {
+/// Updates the weights after the work on `stream`, or without one discards the step.
+StepResult second_half(Runtime& runtime, std::optional<Stream> stream) {
+  Monitors& monitors = runtime.training_log.monitors;
+  // Before the update, since afterwards a meeting would have to wait for the streams.
+  if (monitors.on() && runtime.step.gradients_finished()) {
+    runtime.streams.drain();
+    monitors.collect(runtime.connections.everyone());
+  }
+  const StepResult result = stream ? runtime.step.apply(*stream) : runtime.step.discard();
   runtime.profiler.end_step();  // It is collective, so before the caller's log, which may throw.
   runtime.timeline().enter(Phase::forward);
-  runtime.training_log.step(result, discarded, runtime.clock.progress, runtime.times());
+  const TimeReport times = runtime.times();
+  monitors.end_step(runtime.clock, result.grad_norm, runtime.optimizer.learning_rate(), times);
+  runtime.training_log.step(result, !stream, runtime.clock.progress, times);
   return result;
 }
 
@@ -46,7 +57,9 @@ StepResult report(Runtime& runtime, const StepResult& result, bool discarded = f
 Engine::Engine(const World& world, const Config& config, const Model& model, EngineOptions options)
     : Engine(Runtime::start(world, config, model, std::move(options))) {}
 
-Engine::Engine(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
+Engine::Engine(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {
+  runtime_->training_log.monitors.start(runtime_->connections.everyone());
+}
 
 std::optional<std::int64_t> Engine::micro_batch() const {
   const Call call(Runtime::of(*this));
@@ -167,7 +180,7 @@ StepResult Engine::step(const StepOptions& options) {
   const Call call(Runtime::of(*this), &TimeReport::reduce);
   if (!first_half(*runtime_, options)) return {};
   runtime_->time_accounts.charge(&TimeReport::update);
-  return report(*runtime_, runtime_->step.apply(options.stream));
+  return second_half(*runtime_, options.stream);
 }
 
 std::optional<double> Engine::finish_gradients(const StepOptions& options) {
@@ -178,12 +191,12 @@ std::optional<double> Engine::finish_gradients(const StepOptions& options) {
 StepResult Engine::apply(Stream stream) {
   const Call call(Runtime::of(*this), &TimeReport::update);
   runtime_->device().check_stream(stream);
-  return report(*runtime_, runtime_->step.apply(stream));
+  return second_half(*runtime_, stream);
 }
 
 StepResult Engine::discard() {
   const Call call(Runtime::of(*this), &TimeReport::update);
-  return report(*runtime_, runtime_->step.discard(), true);
+  return second_half(*runtime_, std::nullopt);
 }
 
 void Engine::fail_step(std::string_view cause) {
@@ -199,6 +212,21 @@ void Engine::set_learning_rate(double lr) {
     }
     runtime.optimizer.counters.lr = lr;
     runtime.optimizer.counters.lr_is_from_loop = true;
+  });
+}
+
+bool Engine::monitoring() const { return Runtime::of(*this).training_log.monitors.on(); }
+
+void Engine::record_loss(double loss) {
+  local_call(Runtime::of(*this), nullptr, [&](Runtime& runtime) {
+    check_accumulating(runtime, "record_loss()");
+    runtime.training_log.monitors.record_loss(loss);
+  });
+}
+
+void Engine::record(std::string_view name, double value) {
+  local_call(Runtime::of(*this), nullptr, [&](Runtime& runtime) {
+    runtime.training_log.monitors.record(runtime.clock, name, value);
   });
 }
 

@@ -140,7 +140,7 @@ class Collector {
       }
     }
     const Key* enabled = find_key(path.current + ".enabled");
-    if (enabled != nullptr && enabled->fate == Fate::warned && node.is_scalar()) {
+    if (enabled != nullptr && enabled->type.truthy && node.is_scalar()) {
       return add(path.child("enabled"), node);
     }
     if (find_key(path.current + ".*") != nullptr && enabled == nullptr) {

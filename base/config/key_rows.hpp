@@ -62,6 +62,7 @@ struct Row : Key {
   constexpr Row needing(Condition condition) const { return with(&Key::needs, condition); }
   constexpr Row following(std::string_view other) const { return with(&Key::follows, other); }
   constexpr Row without_default() const { return with(&Key::required, true); }
+  constexpr Row per_rank() const { return with(&Key::may_differ, true); }
   constexpr Row refusing(std::string_view choices, std::string_view reason) const {
     return with(&Key::refused_choices, choices).with(&Key::refusal, reason);
   }

@@ -13,6 +13,10 @@ template <auto Member>
 constexpr Key::Store kScaling = into<&Settings::fp16, Member>;
 template <auto Member>
 constexpr Key::Store kReduction = into<&Settings::reduction, Member>;
+template <auto Member>
+constexpr Key::Store kTensorBoard = into<&Settings::tensorboard, Member>;
+template <auto Member>
+constexpr Key::Store kCsv = into<&Settings::csv_monitor, Member>;
 
 template <DType Enabled>
 void store_model_type(Settings& settings, const Value& value) {
@@ -25,6 +29,11 @@ constexpr Condition kFp16{"fp16.enabled", "true"};
 constexpr Condition kSharded{"zero_optimization.stage", "1 2 3"};
 constexpr Condition kStage3{"zero_optimization.stage", "3"};
 constexpr Condition kAverageBefore{"zerort.reduction.average", "before"};
+constexpr Condition kTensorBoardOn{"tensorboard.enabled", "true"};
+constexpr Condition kCsvOn{"csv_monitor.enabled", "true"};
+constexpr std::string_view kOutputPath =
+    "Where the job's folder is made. Empty is the current folder.";
+constexpr std::string_view kJobName = "The name of the job's folder.";
 constexpr std::string_view kNoNvme = "NVMe offload is not implemented; cpu offload is";
 
 // clang-format off
@@ -40,7 +49,7 @@ constexpr Row kEngineRows[] = {
     honoured("steps_per_print", kCount, "", into<&Settings::steps_per_print>,
              "Log progress every so many steps; never if left out or 0."),
     honoured("wall_clock_breakdown", kTruthy, "false", into<&Settings::wall_clock_breakdown>,
-             "Log the time spent in each phase of a step."),
+             "Log the time spent in each phase of a step, and give it to the monitors."),
 
     honoured("bf16.enabled", kFlag, "false", store_model_type<DType::bf16>,
              "Weights and gradients are BF16. With neither this nor fp16 they are FP32."),
@@ -110,6 +119,21 @@ constexpr Row kEngineRows[] = {
              into<&Settings::tensor_parallel_overlap>,
              "All-reduce a layer's input gradient while its weight gradient is computed."),
 
+    honoured("tensorboard.enabled", kTruthy, "false", kTensorBoard<&MonitorSettings::enabled>,
+             "Rank 0 writes the loss, the norm, the rate and the program's scalars for TensorBoard.")
+        .per_rank(),
+    honoured("tensorboard.output_path", kText, R"("")", kTensorBoard<&MonitorSettings::output_path>,
+             kOutputPath).needing(kTensorBoardOn).per_rank(),
+    honoured("tensorboard.job_name", kText, R"("DeepSpeedJobName")",
+             kTensorBoard<&MonitorSettings::job_name>, kJobName).needing(kTensorBoardOn).per_rank(),
+    honoured("csv_monitor.enabled", kTruthy, "false", kCsv<&MonitorSettings::enabled>,
+             "Rank 0 writes the loss, the norm, the rate and the program's scalars to a CSV file each.")
+        .per_rank(),
+    honoured("csv_monitor.output_path", kText, R"("")", kCsv<&MonitorSettings::output_path>,
+             kOutputPath).needing(kCsvOn).per_rank(),
+    honoured("csv_monitor.job_name", kText, R"("DeepSpeedJobName")",
+             kCsv<&MonitorSettings::job_name>, kJobName).needing(kCsvOn).per_rank(),
+
     honoured("zerort.device", choice("cpu cuda"), "cpu", into<&Settings::device>,
              "Where to train, for programs that can do both."),
     honoured("zerort.state", choice("full compact"), "full", into<&Settings::state>,
@@ -126,7 +150,8 @@ constexpr Row kEngineRows[] = {
              "cgroup has available when the engine starts."),
     honoured("zerort.profile", kText, R"("")", into<&Settings::profile_path>,
              "Writes PREFIX.html, a memory report, and PREFIX.trace.json, for Perfetto, "
-             "after each of the first three steps, which are all that they cover. Empty is off."),
+             "after each of the first three steps, which are all that they cover. Empty is off.")
+        .per_rank(),
     honoured("zerort.reduction.algorithm", choice("auto ordered hierarchical native"), "auto",
              kReduction<&ReductionSettings::algorithm>,
              "How gradients are summed: in a fixed order (ordered), within each host first "

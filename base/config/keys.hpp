@@ -47,6 +47,8 @@ struct Key {
   std::string_view follows;
   /// An engine cannot start without it.
   bool required = false;
+  /// The ranks' configs need not agree on it.
+  bool may_differ = false;
   /// Words that DeepSpeed allows here and zerort refuses, and why.
   std::string_view refused_choices;
   std::string_view refusal;

@@ -140,10 +140,8 @@ constexpr Row kForeignRows[] = {
     no_effect("data_efficiency.*", kLoader),
     no_effect("dataloader_drop_last", kLoader),
 
-    no_effect("tensorboard.*", kMonitor),
     no_effect("wandb.*", kMonitor),
     no_effect("comet.*", kMonitor),
-    no_effect("csv_monitor.*", kMonitor),
     no_effect("monitor_config.*", kMonitor),
     no_effect("comms_logger.*", kMonitor),
     no_effect("comms_config.*", kMonitor),

@@ -173,6 +173,16 @@ void reconcile_schedule(Resolution& config) {
   }
 }
 
+void check_job_name(const Resolution& config, const std::string& block) {
+  const Resolved& name = *config.find(block + ".job_name");
+  if (!name.in_effect || !name.value) return;
+  const std::string& text = name.value->text;
+  if (text.starts_with('/') || ('/' + text + '/').find("/../") != std::string::npos ||
+      text.find('\0') != std::string::npos) {
+    fail("{}; it must name a folder within {}.output_path", name.describe(), block);
+  }
+}
+
 /// Keeps the places of the keys that can be checked only once the ranks are known.
 void record_places(Resolution& config) {
   const auto place_of_first = [&](std::initializer_list<std::string_view> paths) -> std::string {
@@ -199,6 +209,8 @@ void reconcile(Resolution& resolution) {
   reconcile_reduction(resolution);
   reconcile_optimizer(resolution);
   reconcile_schedule(resolution);
+  check_job_name(resolution, "tensorboard");
+  check_job_name(resolution, "csv_monitor");
   if (resolution.settings.steps_per_print == 0) resolution.settings.steps_per_print.reset();
 }
 

@@ -44,8 +44,7 @@ class Resolver {
     note_auto_values();
     note_idle_keys();
     for (const Resolved& resolved : result_.keys) {
-      // Ranks may well write their profiles to different places.
-      if (!resolved.in_effect || resolved.key->path == "zerort.profile") continue;
+      if (!resolved.in_effect || resolved.key->may_differ) continue;
       settings.description.push_back(fmt::format("{} = {}", resolved.key->path,
                                                  resolved.value ? resolved.value->json : "null"));
     }

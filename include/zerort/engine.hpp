@@ -194,6 +194,16 @@ class ZERORT_API Engine {
   /// Local, with the same value on every rank. Takes the place of the config's rate and schedule.
   void set_learning_rate(double lr);
 
+  // Curves, for the config's `tensorboard` and `csv_monitor`. Each of these is local.
+
+  /// Whether either is on. If not, what is recorded is dropped, and need not be computed.
+  bool monitoring() const;
+  /// The loss whose gradient this micro-batch gives, without the loss scale. It is averaged as that
+  /// gradient is: calls within a micro-batch add up, and an idle rank's do not count.
+  void record_loss(double loss);
+  /// A step's point is the mean of what any ranks have recorded under `name` since the step before.
+  void record(std::string_view name, double value);
+
   // Whole tensors, in FP32 on the host
 
   /// Collective. Every rank gets all the values. Local for a rank-local parameter.
