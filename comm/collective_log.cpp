@@ -15,11 +15,22 @@ constexpr std::int64_t kRemembered = 1 << 14;
 
 }  // namespace
 
-void CollectiveLog::add(const Tag& tag) {
+// Ranks that meet under different tags fail with both, and with each other's last errors.
+void require_same_collective(Transport& group, const Tag& tag, std::uint64_t signature) {
+  const std::vector<std::uint64_t> signatures = Consensus(group).gather(tag, signature);
+  for (int rank = 1; rank < group.size(); ++rank) {
+    if (signatures[rank] == signatures[0]) continue;
+    fail<CommunicationError>("rank {} and rank {} came to {} with different sizes or types",
+                             group.job_rank(0), group.job_rank(rank), tag);
+  }
+}
+
+void CollectiveLog::add(const Tag& tag, std::uint64_t signature) {
   const std::lock_guard lock(mutex_);
   if (failure_) throw CommunicationError(*failure_);
   const std::uint64_t before = recent_.empty() ? 0 : recent_.back().hash;
-  recent_.push_back({tag, XXH3_64bits_withSeed(tag.data(), tag.size(), before)});
+  recent_.push_back({tag, signature, std::this_thread::get_id(),
+                     XXH3_64bits_withSeed(tag.data(), tag.size(), before ^ signature)});
   if (std::ssize(recent_) <= kRemembered) return;
   recent_.pop_front();
   ++forgotten_;
@@ -30,7 +41,7 @@ std::uint64_t CollectiveLog::hash() const {
   return recent_.empty() ? 0 : recent_.back().hash;
 }
 
-std::optional<std::string> CollectiveLog::compare(Transport& group) const {
+std::optional<CollectiveLog::Lag> CollectiveLog::compare(Transport& group) const {
   std::unique_lock lock(mutex_);
   const std::deque<Entry> recent = recent_;
   const std::int64_t forgotten = forgotten_;
@@ -53,17 +64,18 @@ std::optional<std::string> CollectiveLog::compare(Transport& group) const {
       const std::int64_t middle = (first + last) / 2;
       differ_at(middle) ? last = middle : first = middle + 1;
     }
-    // Ranks that meet under different tags fail with both, and with each other's last errors.
-    if (last == 0 || last > oldest) group.barrier(recent[last - forgotten].tag);
+    const Entry& differing = recent[last - forgotten];
+    if (last == 0 || last > oldest)
+      require_same_collective(group, differing.tag, differing.signature);
     zerort::fail<CommunicationError>(
         "the ranks are out of step, since more than {} collectives ago; set "
         "zerort.check_collectives to find where",
         kRemembered);
   }
   if (*laggard == count || *laggard < forgotten) return std::nullopt;
-  return fmt::format("rank {} has not come to {}",
-                     group.job_rank(static_cast<int>(laggard - counts.begin())),
-                     recent[*laggard - forgotten].tag);
+  const Entry& missed = recent[*laggard - forgotten];
+  const int rank = group.job_rank(static_cast<int>(laggard - counts.begin()));
+  return Lag{fmt::format("rank {} has not come to {}", rank, missed.tag), missed.caller};
 }
 
 void CollectiveLog::fail(const std::string& cause) {

@@ -22,8 +22,7 @@ class Reducer {
   virtual void reduce_scatter(Tag tag, std::vector<ReducePiece> pieces, Stream stream) = 0;
 };
 
-/// All of a transport's collectives, in the same way. A tag must tell a collective from any other
-/// that a peer might call in its place, since GPUs compare nothing else.
+/// All of a transport's collectives, in the same way.
 class Communicator : public Reducer {
  public:
   virtual void all_gather(Tag tag, std::vector<GatherPiece> pieces, Stream stream) = 0;
@@ -40,7 +39,7 @@ class Communicator : public Reducer {
   /// Local. For a level of an algorithm, among `part` of the group. GPUs keep its transfers in the
   /// group's own order, and leave it to the algorithm to announce() each call on all the ranks.
   virtual std::unique_ptr<Reducer> reducer_for(std::shared_ptr<Transport> part) = 0;
-  virtual void announce(const Tag& /*tag*/) {}
+  virtual void announce(const Tag& /*tag*/, std::span<const ReducePiece> /*pieces*/) {}
 
   /// Local. Device memory that peers reach quickest, or `plain` memory where that is as good.
   virtual Buffer allocate_peer_visible(std::int64_t bytes, const Allocate& plain) = 0;

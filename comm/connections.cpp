@@ -53,7 +53,7 @@ std::shared_ptr<CollectiveLog> Connections::new_log(const RankGroup& group) {
 
 void Connections::compare_logs(const Tag& tag) {
   if (logs_.empty()) return;
-  // Then a rank that has made too few differs too. The caller's other threads may just be behind.
+  // Then a rank that has made too few differs too, whichever threads made them.
   for (const auto& [key, own] : groups_) {
     if (own.log) own.log->add(tag);
   }
@@ -78,7 +78,11 @@ void Connections::name_difference(const Tag& tag) const {
   std::string found;
   for (const GroupLog& each : logs_) {
     try {
-      each.log->compare(each.group);
+      // What another thread of the caller's has begun, its peers may just not have got to.
+      const std::optional<CollectiveLog::Lag> lag = each.log->compare(each.group);
+      if (lag && lag->caller == std::this_thread::get_id() && found.empty()) {
+        found = fmt::format("the ranks are out of step: {}", lag->description);
+      }
     } catch (const CommunicationError& error) {
       if (found.empty()) found = error.what();
     }

@@ -29,7 +29,7 @@ void GpuCommunicator::cancel() noexcept {
 }
 
 void GpuCommunicator::reduce_scatter(Tag tag, std::vector<ReducePiece> pieces, Stream stream) {
-  issue(tag, stream, [&] { reducer_.reduce(pieces, stream); });
+  issue(tag, signature_of(tag, pieces), stream, [&] { reducer_.reduce(pieces, stream); });
 }
 
 void GpuCommunicator::all_gather(Tag tag, std::vector<GatherPiece> pieces, Stream stream) {
@@ -45,7 +45,8 @@ void GpuCommunicator::all_gather(Tag tag, std::vector<GatherPiece> pieces, Strea
       transfers.push_back({receive, piece.owner, piece.destination, bytes});
     }
   }
-  issue(tag, stream, [&] { gather(pieces, std::move(transfers), stream); });
+  issue(tag, signature_of(tag, pieces), stream,
+        [&] { gather(pieces, std::move(transfers), stream); });
 }
 
 void GpuCommunicator::gather_shards(Tag tag, std::vector<GatherPiece> pieces,
@@ -54,7 +55,8 @@ void GpuCommunicator::gather_shards(Tag tag, std::vector<GatherPiece> pieces,
   for (const Shards& whole : wholes) {
     transfers.push_back({Transfer::Kind::all_gather, 0, whole.data, whole.shard_bytes});
   }
-  issue(tag, stream, [&] { gather(pieces, std::move(transfers), stream); });
+  issue(tag, signature_of(tag, pieces), stream,
+        [&] { gather(pieces, std::move(transfers), stream); });
 }
 
 void GpuCommunicator::all_reduce(Tag tag, void* values, DType type, std::int64_t count,
@@ -63,9 +65,10 @@ void GpuCommunicator::all_reduce(Tag tag, void* values, DType type, std::int64_t
     void* data = advance(values, type, first);
     return {owner, type, elements, data, {data, type}};
   };
-  issue(tag, stream, [&] {
+  const ReducePiece whole = part(kEveryone, 0, count);
+  issue(tag, signature_of(tag, {&whole, 1}), stream, [&] {
     if (has_peer_memory() && bytes_of(type, count) * (ranks_ - 1) <= kGpuOneShotBytes) {
-      return reducer_.reduce({{part(kEveryone, 0, count)}}, stream);
+      return reducer_.reduce({&whole, 1}, stream);
     }
     // The caller's buffer has no room for padding, so rank 0 takes what equal shards leave over.
     const std::int64_t shard = count / ranks_ / kBlock * kBlock;
@@ -82,7 +85,8 @@ void GpuCommunicator::all_reduce(Tag tag, void* values, DType type, std::int64_t
 }
 
 void GpuCommunicator::reduce_natively(Tag tag, const NativeReduce& reduce, Stream stream) {
-  issue(tag, stream, [&] {
+  const ReducePiece shape{-2 - static_cast<int>(reduce.op), reduce.type, reduce.count};
+  issue(tag, signature_of(tag, {&shape, 1}), stream, [&] {
     if (ranks_ > 1) return sequence_->reduce(reduce, stream);
     const float factor = reduce.op == NativeReduce::Op::premultiplied_sum ? reduce.factor : 1;
     kernels_.convert(
@@ -90,8 +94,9 @@ void GpuCommunicator::reduce_natively(Tag tag, const NativeReduce& reduce, Strea
   });
 }
 
-void GpuCommunicator::issue(const Tag& tag, Stream stream, const std::function<void()>& work) {
-  sequence_->announce(tag);
+void GpuCommunicator::issue(const Tag& tag, std::uint64_t signature, Stream stream,
+                            const std::function<void()>& work) {
+  sequence_->announce(tag, signature);
   sequence_->issue(tag, stream, previous_, work);
 }
 

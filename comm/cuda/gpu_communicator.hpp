@@ -25,7 +25,9 @@ class GpuCommunicator final : public Communicator {
   std::unique_ptr<Reducer> reducer_for(std::shared_ptr<Transport> part) override {
     return std::make_unique<GpuReducer>(sequence_, kernels_, std::move(part), fabric_);
   }
-  void announce(const Tag& tag) override { sequence_->announce(tag); }
+  void announce(const Tag& tag, std::span<const ReducePiece> pieces) override {
+    sequence_->announce(tag, signature_of(tag, pieces));
+  }
 
   Buffer allocate_peer_visible(std::int64_t bytes, const Allocate& plain) override {
     return plain(bytes);
@@ -40,7 +42,8 @@ class GpuCommunicator final : public Communicator {
   bool has_peer_memory() const { return reducer_.has_peer_memory(); }
 
  private:
-  void issue(const Tag& tag, Stream stream, const std::function<void()>& work);
+  void issue(const Tag& tag, std::uint64_t signature, Stream stream,
+             const std::function<void()>& work);
   /// Puts this rank's own pieces in their places on it, and then makes the transfers.
   void gather(std::span<const GatherPiece> pieces, std::vector<Transfer> transfers, Stream stream);
 

@@ -41,7 +41,13 @@ struct NcclLinks::Comm {
     config.blocking = 1;
     ncclComm_t made = nullptr;
     const ncclResult_t result = nccl.init_rank_config(&made, ranks, id, rank, &config);
-    if (!is_failure(result)) handle = made;
+    if (!is_failure(result)) {
+      std::unique_lock lock(asking);
+      handle = made;
+      const bool given_up = released;
+      lock.unlock();
+      if (given_up) nccl.abort(made);
+    }
     check("ncclCommInitRankConfig", result);
   }
 

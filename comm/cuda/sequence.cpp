@@ -17,10 +17,13 @@ Sequence::Sequence(Gpu& device, std::shared_ptr<Transport> transport, std::uniqu
                     log_.get());
 }
 
-void Sequence::announce(const Tag& tag) {
+void Sequence::announce(const Tag& tag, std::uint64_t signature) {
   origin_.check(tag);
   device_.alarm().check();
-  if (links_) fail_together([&] { log_ ? log_->add(tag) : transport_->barrier(tag); });
+  if (!links_) return;
+  fail_together([&] {
+    log_ ? log_->add(tag, signature) : require_same_collective(*transport_, tag, signature);
+  });
 }
 
 void Sequence::issue(const Tag& tag, Stream stream, Event& previous,

@@ -24,7 +24,7 @@ class Sequence {
   Transport& transport() const { return *transport_; }
 
   /// Collective. Notes a collective in the log, or else checks that all ranks have come to it.
-  void announce(const Tag& tag);
+  void announce(const Tag& tag, std::uint64_t signature);
   /// Has `work` queue a collective on `stream` after `previous`, which becomes its end. If it fails
   /// or never ends, the whole group fails.
   void issue(const Tag& tag, Stream stream, Event& previous, const std::function<void()>& work);

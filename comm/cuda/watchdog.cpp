@@ -106,8 +106,8 @@ std::string Watchdog::inquire(const std::string& cause) const {
     return transport_.lost_peer(tag) ? cause : fmt::format("{}; {}", cause, absence.what());
   }
   try {
-    const std::optional<std::string> laggard = log_->compare(*inquiry_);
-    return laggard ? fmt::format("{}; {}", found, *laggard) : found;
+    const std::optional<CollectiveLog::Lag> lag = log_->compare(*inquiry_);
+    return lag ? fmt::format("{}; {}", found, lag->description) : found;
   } catch (const CommunicationError& out_of_step) {
     return out_of_step.what();
   }

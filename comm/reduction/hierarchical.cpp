@@ -29,7 +29,7 @@ void HierarchicalReduction::allocate(const ReductionScratch& scratch) {
 
 void HierarchicalReduction::reduce(const Tag& tag, std::vector<ReducePiece> pieces) {
   Device& device = parts_.device;
-  parts_.connections.communicator(parts_.group).announce(tag);
+  parts_.connections.communicator(parts_.group).announce(tag, pieces);
   for (const PackedRound& round : pack_into_rounds(pieces, parts_.group.size, largest_share_)) {
     HostSums& sums = host_sums_[rounds_++ % host_sums_.size()];
     device.wait(parts_.stream, sums.sent);

@@ -93,7 +93,8 @@ void BackwardPass::agree_on_schedule() {
     }
   }
   advance();
-  parts_.streams.drain();
+  // A GPU's streams do not use the transport, and to wait for them would leave it idle.
+  if (parts_.streams.device.is_host()) parts_.streams.drain();
   parts_.everyone.all_reduce(fmt::format("the schedule of {} buckets", buckets.size()),
                              moves.data(), DType::i64, std::ssize(moves));
   std::vector<BucketQueue::Due> dues;

@@ -196,7 +196,8 @@ void WeightGatherer::keep_prefetched(std::vector<std::size_t> bundles) {
 // piece once for its whole host. A gather starts only when all ranks have come to it, and so have
 // closed the scopes that used its place.
 Buffer WeightGatherer::grow_pool(std::int64_t bytes) {
-  // Ranks that are out of step should be told of the gathers that differ, not of an allocation.
+  // On the CPU this allocation is collective. Ranks that are out of step should be told of the
+  // gathers that differ, and not of that.
   parts_.connections.communicator(*parts_.job.groups.weights)
       .all_gather(fetching_->tag, {}, parts_.streams.gather);
   if (!parts_.state.gathers_in_place()) return allocate_(bytes);

@@ -108,18 +108,33 @@ TEST_CASE("a rank that never comes to a collective is named, and hears of it") {
 }
 
 TEST_CASE("the boundary also compares what the loop has asked of the engine's worlds") {
-  const auto misstep = [](Engine& engine, const ThreeUnits&, int rank) {
+  const bool leaves_out = GENERATE(false, true);
+  const auto misstep = [&](Engine& engine, const ThreeUnits&, int rank) {
     WorldState& world = WorldState::of(engine.data_group());
     world.open = [](Transport&) { return open_simulated_gpu(); };
     Device& device = world.side(DeviceKind::cuda).device;
     const Buffer memory = device.allocate(8);
-    engine.data_group().broadcast(
-        View(memory.data(), DType::u8, {rank == 1 ? 8 : 4}, DeviceKind::cuda), 0);
+    if (rank != 1 || !leaves_out) {
+      engine.data_group().broadcast(
+          View(memory.data(), DType::u8, {rank == 1 ? 8 : 4}, DeviceKind::cuda), 0);
+    }
     engine.step();
   };
   for (const std::string& error : errors_of(misstep)) {
-    CHECK_HAS(error, "rank 1 is in rank 0's broadcast of 8 u");
+    CHECK_HAS(error, leaves_out ? "rank 1 has not come to rank 0's broadcast"
+                                : "rank 1 is in rank 0's broadcast of 8 u");
   }
+}
+
+TEST_CASE("collectives of one name and different sizes differ") {
+  std::vector<std::string> errors(2);
+  World::run_threads(2, [&](World& world) {
+    CollectiveLog log;
+    log.add("a gather", world.rank());
+    errors[world.rank()] =
+        error_of<CommunicationError>([&] { log.compare(*WorldState::of(world).transport); });
+  });
+  for (const std::string& error : errors) CHECK_HAS(error, "came to a gather with different sizes");
 }
 
 TEST_CASE("a difference that the logs have forgotten is still an error") {

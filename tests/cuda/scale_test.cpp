@@ -204,7 +204,7 @@ TEST_CASE("the launches of a hierarchical reduction do not grow with the hosts")
   CHECK(launches(8) <= launches(2));
 }
 
-TEST_CASE("in a steady step no thread starts, and the hosts meet only at the boundary") {
+TEST_CASE("a steady step leaves no new thread, and the hosts meet only at the boundary") {
   const Cluster cluster{4, 2, true, 1 << 20};
   const Observed one = observe(cluster, {}, 2);
   const Observed three = observe(cluster, {accumulating(3)}, 2);
