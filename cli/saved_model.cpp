@@ -81,11 +81,7 @@ std::vector<TensorInfo> parameters_in(const std::filesystem::path& file) {
   std::vector<TensorInfo> parameters;
   for (const std::string& name : reader.names()) {
     if (is_buffer(reader, name)) continue;
-    const TensorInfo& tensor = parameters.emplace_back(*reader.find(name));
-    if (!is_parameter_type(tensor.type) && tensor.type != DType::f64) {
-      fail("{}: {} is of type {}; a quantized model cannot be planned, so give the original",
-           file.string(), name, safetensors_name(tensor.type));
-    }
+    parameters.push_back(*reader.find(name));
   }
   if (parameters.empty()) fail("{}: it has no parameters", file.string());
   return parameters;
@@ -148,9 +144,12 @@ class Outline {
         unit.tie(member.tensor.name, tokens);
         continue;
       }
-      const bool frozen = !trainable.empty() && !is_chosen(member, trainable);
-      const Parameter parameter =
-          unit.add(member.tensor.name, member.tensor.shape, {.frozen = frozen});
+      const auto& [name, type, shape] = member.tensor;
+      const bool frozen =
+          is_integer_type(type) || (!trainable.empty() && !is_chosen(member, trainable));
+      const Parameter parameter = is_integer_type(type)
+                                      ? unit.add_integers(name, shape, {.type = type})
+                                      : unit.add(name, shape, {.frozen = frozen});
       if (member.tensor.name == tokens_) tokens = parameter;
       total += member.tensor.shape.elements();
       if (!frozen) trained += member.tensor.shape.elements();

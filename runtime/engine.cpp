@@ -16,18 +16,21 @@ void check_accumulating(const Runtime& runtime, std::string_view call) {
 Timeline::Span hook_span(Runtime& runtime, std::size_t parameter) {
   runtime.scopes.carry_on();
   runtime.timeline().enter(Phase::backward);
+  runtime.profiler.sample_activations();
   return {runtime.timeline(), Timeline::Kind::hook, runtime.job.model.parameters[parameter].name};
 }
 
 Timeline::Span opening_span(Runtime& runtime, std::optional<std::size_t> unit, bool backward) {
   runtime.timeline().enter(backward ? Phase::backward : Phase::forward);
+  runtime.profiler.sample_activations();
   return {runtime.timeline(), backward ? Timeline::Kind::backward : Timeline::Kind::forward,
           unit ? std::string_view(runtime.job.model.units[*unit].name) : "the whole model"};
 }
 
 std::optional<double> first_half(Runtime& runtime, const StepOptions& options) {
   runtime.timeline().enter(Phase::reduce);
-  runtime.training_log.monitors.end_micro_batch(runtime.clock, options.tokens);
+  runtime.profiler.sample_activations();
+  runtime.monitors.end_micro_batch(runtime.clock, options.tokens);
   const bool boundary = runtime.step.end_micro_batch(options);
   runtime.timeline().enter(boundary ? Phase::update : Phase::forward);
   if (!boundary) return std::nullopt;
@@ -36,14 +39,15 @@ std::optional<double> first_half(Runtime& runtime, const StepOptions& options) {
 }
 
 /// Updates the weights after the work on `stream`, or without one discards the step.
-StepResult second_half(Runtime& runtime, std::optional<Stream> stream) {
-  Monitors& monitors = runtime.training_log.monitors;
+StepResult second_half(Runtime& runtime, std::optional<Stream> stream,
+                       const PieceVisitor& rule = {}) {
+  Monitors& monitors = runtime.monitors;
   // Before the update, since afterwards a meeting would have to wait for the streams.
   if (monitors.on() && runtime.step.gradients_finished()) {
     runtime.streams.drain();
     monitors.collect(runtime.connections.everyone());
   }
-  const StepResult result = stream ? runtime.step.apply(*stream) : runtime.step.discard();
+  const StepResult result = stream ? runtime.step.apply(*stream, rule) : runtime.step.discard();
   runtime.profiler.end_step();  // It is collective, so before the caller's log, which may throw.
   runtime.timeline().enter(Phase::forward);
   const TimeReport times = runtime.times();
@@ -57,9 +61,7 @@ StepResult second_half(Runtime& runtime, std::optional<Stream> stream) {
 Engine::Engine(const World& world, const Config& config, const Model& model, EngineOptions options)
     : Engine(Runtime::start(world, config, model, std::move(options))) {}
 
-Engine::Engine(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {
-  runtime_->training_log.monitors.start(runtime_->connections.everyone());
-}
+Engine::Engine(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
 
 std::optional<std::int64_t> Engine::micro_batch() const {
   const Call call(Runtime::of(*this));
@@ -186,6 +188,7 @@ void Engine::begin_backward() {
   local_call(Runtime::of(*this), &TimeReport::reduce, [&](Runtime& runtime) {
     check_accumulating(runtime, "begin_backward()");
     runtime.scopes.carry_on();
+    runtime.profiler.sample_activations();
     runtime.scopes.begin_backward();
   });
 }
@@ -220,7 +223,7 @@ StepResult Engine::apply_with(const PieceVisitor& update, Stream stream) {
   const Call call(Runtime::of(*this), &TimeReport::update);
   runtime_->device().check_stream(stream);
   if (!update) runtime_->failure.record("apply_with() was given no function");
-  return report(*runtime_, runtime_->step.apply(stream, update));
+  return second_half(*runtime_, stream, update);
 }
 
 StepResult Engine::discard() {
@@ -244,19 +247,18 @@ void Engine::set_learning_rate(double lr) {
   });
 }
 
-bool Engine::monitoring() const { return Runtime::of(*this).training_log.monitors.on(); }
+bool Engine::monitoring() const { return Runtime::of(*this).monitors.on(); }
 
 void Engine::record_loss(double loss) {
   local_call(Runtime::of(*this), nullptr, [&](Runtime& runtime) {
     check_accumulating(runtime, "record_loss()");
-    runtime.training_log.monitors.record_loss(loss);
+    runtime.monitors.record_loss(loss);
   });
 }
 
 void Engine::record(std::string_view name, double value) {
-  local_call(Runtime::of(*this), nullptr, [&](Runtime& runtime) {
-    runtime.training_log.monitors.record(runtime.clock, name, value);
-  });
+  local_call(Runtime::of(*this), nullptr,
+             [&](Runtime& runtime) { runtime.monitors.record(runtime.clock, name, value); });
 }
 
 void Engine::read(Parameter parameter, Field field, std::span<float> values) {

@@ -62,6 +62,7 @@ Engine Runtime::start(const World& world, const Config& config, const Model& mod
     self->state.zero_moments();
   });
   self->training_log.start(self->ledger.report(), self->sums.reduction().description());
+  self->monitors.start(*everyone);
   return Engine(self);
 }
 
@@ -101,7 +102,8 @@ Runtime::Runtime(Job agreed, const std::shared_ptr<Transport>& everyone, Backend
       step({job, streams, connections, timeline(), clock, failure, scopes, pass, sums, optimizer,
             loss_scaler, gatherer}),
       whole_tensors({job, streams, connections, failure, state, sums, gatherer, step}),
-      training_log(job, log, loss_scaler) {}
+      training_log(job, log, loss_scaler),
+      monitors(job.settings, log, loss_scaler) {}
 
 Runtime::~Runtime() {
   connections.cancel();

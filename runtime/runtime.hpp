@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "base/origin.hpp"
+#include "runtime/reports/monitors/monitors.hpp"
 #include "runtime/reports/profiler.hpp"
 #include "runtime/reports/time_accounts.hpp"
 #include "runtime/reports/training_log.hpp"
@@ -59,6 +60,7 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   Step step;
   WholeTensors whole_tensors;
   TrainingLog training_log;
+  Monitors monitors;
   TimeAccounts time_accounts;
   std::shared_ptr<const void> claim;  ///< Rank 0's, on the directory of the last save.
 

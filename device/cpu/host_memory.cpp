@@ -1,5 +1,6 @@
 #include "device/cpu/host_memory.hpp"
 
+#include <malloc.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -104,6 +105,11 @@ AvailableMemory available_memory(const std::filesystem::path& root) {
   }
   left.bytes = std::max<std::int64_t>(left.bytes, 0);
   return left;
+}
+
+std::int64_t heap_bytes() {
+  const struct mallinfo2 heap = mallinfo2();
+  return static_cast<std::int64_t>(heap.uordblks + heap.hblkhd);
 }
 
 std::int64_t proportional_set_size() {

@@ -22,6 +22,9 @@ struct AvailableMemory {
 /// `root` has proc/ and sys/. What cannot be read sets no limit.
 AvailableMemory available_memory(const std::filesystem::path& root = "/");
 
+/// What this process has taken from malloc() and not freed. 0 if it has replaced malloc().
+std::int64_t heap_bytes();
+
 /// The bytes that this process has resident, where shared pages count by their share. 0 without
 /// /proc.
 std::int64_t proportional_set_size();

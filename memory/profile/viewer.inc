@@ -198,13 +198,15 @@ addEventListener('DOMContentLoaded', () => {
         ? runs.map(run => [run.title.replace(/ gradients| at once/g, ''), run.ranks])
         : ranks.length > 8 ? [['rank 0', [ranks[0]]], ['most on any rank', ranks]]
         : ranks.map(rank => [`rank ${rank.rank}`, [rank]]);
+    const ours = label => label !== 'activations';
     const row = (label, of = rank => rank.peaks[label] ?? 0) => html('tr',
         {class: label === 'total' ? 'total' : ''}, html('td', {}, swatch(COLORS[label]), label),
         ...groups.map(([, members]) => Math.max(...members.map(of)))
             .map(bytes => html('td', {title: `${bytes} bytes`}, bytes > 0 ? size(bytes) : '–')));
     return html('section', {}, html('h2', {}, 'Peak bytes by label'), html('table', {},
         html('tr', {}, html('th', {}), ...groups.map(([name]) => html('th', {}, name))),
-        ...[...labels, 'total'].map(label => row(label)),
+        ...[...labels.filter(ours), 'total', ...labels.filter(label => !ours(label))]
+            .map(label => row(label)),
         row('planned total', rank => rank.planned), row('the process’s growth', rank => rank.system),
         row(LIVE), row(GATHERED)),
         html('p', {}, 'The process’s growth is the system’s figure, and has the model’s own memory ' +

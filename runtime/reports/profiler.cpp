@@ -65,10 +65,31 @@ Profiler::~Profiler() {
     const int rank = parts_.everyone.rank();
     const Timeline::Recording recording = parts_.timeline.read();
     write(writes_ ? prefix : fmt::format("{}.rank{}", prefix, rank),
-          {profile::page_part(rank, parts_.ledger.report(), yardsticks(), &recording)},
+          {profile::page_part(rank, report(), yardsticks(), &recording)},
           {profile::trace_part(rank, recording)});
   } catch (...) {  // NOLINT(bugprone-empty-catch): out of memory, or the caller's log has thrown.
   }
+}
+
+void Profiler::measure_activations() {
+  constexpr std::int64_t kNoise = 1 << 20;  // Strings and small buffers, the engine's among them.
+  const std::int64_t held = programs_bytes();
+  least_in_step_ = std::min(least_in_step_, held);
+  const std::int64_t bytes = held - least_in_step_ < kNoise ? 0 : held - least_in_step_;
+  if (const std::int64_t change = bytes - activations_.read().current_bytes)
+    activations_.add(change);
+}
+
+// Only its changes mean anything. On the host, the engine maps all its large buffers itself.
+std::int64_t Profiler::programs_bytes() const {
+  const Device& device = parts_.streams.device;
+  return device.is_host() ? heap_bytes() : -device.free_bytes() - parts_.ledger.device_bytes();
+}
+
+MemoryReport Profiler::report() const {
+  MemoryReport peaks = parts_.ledger.report();
+  if (activations_.read().peak_bytes > 0) peaks.allocated.push_back(activations_.read());
+  return peaks;
 }
 
 void Profiler::publish() {
@@ -83,15 +104,15 @@ void Profiler::publish() {
   const int rank = parts_.everyone.rank();
   const std::int64_t time = timeline.now();
   const Timeline::Recording recording = timeline.read();
-  const MemoryReport report = parts_.ledger.report();
+  const MemoryReport peaks = report();
   const profile::Yardsticks measured = yardsticks();
 
-  const auto ranks = consensus.gather("the profile", Standing{report.total.peak_bytes, time});
+  const auto ranks = consensus.gather("the profile", Standing{peaks.total.peak_bytes, time});
   const bool drawn =
       std::ranges::max_element(ranks, {}, &Standing::peak_bytes) == ranks.begin() + rank;
   const std::vector<std::string> page = consensus.gather_text(
       "the profile's page",
-      profile::page_part(rank, report, measured, drawn ? &recording : nullptr));
+      profile::page_part(rank, peaks, measured, drawn ? &recording : nullptr));
   const std::vector<std::string> trace =
       consensus.gather_text("the profile's trace", profile::trace_part(rank, recording));
   ++steps_;

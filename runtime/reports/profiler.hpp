@@ -33,12 +33,22 @@ class Profiler {
   /// If no step has ended, each rank writes what it alone has seen.
   ~Profiler();
 
+  /// Activations are the program's own, so they are taken to be all that it has allocated since the
+  /// last step ended.
+  void sample_activations() {
+    if (on_) measure_activations();
+  }
   /// Collective.
   void end_step() {
-    if (on_) publish();
+    if (!on_) return;
+    publish();
+    least_in_step_ = programs_bytes();
   }
 
  private:
+  void measure_activations();
+  std::int64_t programs_bytes() const;
+  MemoryReport report() const;
   void publish();
   /// A failure is a warning, since a report is not worth a run.
   void write(const std::string& prefix, const std::vector<std::string>& page,
@@ -52,6 +62,8 @@ class Profiler {
   int steps_ = 0;
   std::int64_t planned_bytes_;
   std::int64_t resident_at_start_ = 0;
+  Gauge activations_{"activations", &parts_.timeline};
+  std::int64_t least_in_step_ = INT64_MAX;  // Of programs_bytes().
 };
 
 }  // namespace zerort

@@ -105,6 +105,17 @@ TEST_CASE("a folder's plan is that of the model as its program declares it") {
   }
 }
 
+TEST_CASE("plan takes integer weights to be frozen, in their own type") {
+  const auto bytes = [](const SmolFolder& folder, const char* label) {
+    const Json plan = Json::parse(plan_saved(folder.path(), {"--json"}).out);
+    return plan["stages"][0]["memory"][label].get<std::int64_t>();
+  };
+  const SmolFolder plain;
+  const SmolFolder quantized({{"model.layers.0.qweight", DType::i32, {1 << 20}}});
+  CHECK(bytes(quantized, "weights") - bytes(plain, "weights") == 4 << 20);
+  CHECK(bytes(quantized, "moments") == bytes(plain, "moments"));
+}
+
 TEST_CASE("plan counts a tied matrix once, and no buffers, however the model was saved") {
   const SmolFolder once;
   const std::string expected = plan_saved(once.path()).out;
@@ -176,8 +187,6 @@ TEST_CASE("plan names what is wrong with a saved model, or with a pattern") {
   CHECK_HAS(refusal_of(folder / "absent"), "absent: No such file");
   CHECK_HAS(refusal_of(Scratch().path()), "has neither model.safetensors nor");
   CHECK_HAS(refusal_of(SmolFolder({}, ",").path()), "config.json: ");
-  CHECK_HAS(refusal_of(SmolFolder({{"a.qweight", DType::i32, {8}}}).path()),
-            "a.qweight is of type I32; a quantized model");
   save_hollow(folder / "empty.safetensors", {});
   CHECK_HAS(refusal_of(folder / "empty.safetensors"), "it has no parameters");
   resize_file(folder / "model.safetensors", 1 << 20);

@@ -158,6 +158,27 @@ TEST_CASE("on the timeline, gradients pile up only when they are deferred") {
                              : std::vector<std::int64_t>{0, 1, 2, 3, 4, 3, 2, 1, 0}));
 }
 
+TEST_CASE("a profile shows what the program holds between its forward and backward passes") {
+  constexpr std::int64_t kActivation = 8 << 20;
+  const bool keeps = GENERATE(true, false);
+  const Scratch folder;
+  Job job(World::from_environment(), folder / "p");
+  for (int step = 0; step < 2; ++step) {
+    std::vector<std::string> kept(kLayers);
+    for (int i = 0; i < kLayers; ++i) {
+      const Scope scope = job.engine.forward(job.units[i]);
+      kept[keeps ? i : 0].resize(kActivation);
+    }
+    job.engine.backward(job.units.back()).close();
+    kept.clear();
+    job.engine.step();
+  }
+  const Json peaks = runs_on(folder / "p.html").at(0).at("ranks").at(0).at("peaks");
+  CHECK(peaks.at("activations").get<double>() ==
+        Approx(kActivation * (keeps ? kLayers : 1)).epsilon(0.02));
+  CHECK(peaks.at("total") == job.engine.memory().total.peak_bytes);
+}
+
 TEST_CASE("a rank that waits for a late peer shows it") {
   const Scratch folder;
   World::run_threads(2, [&](World& world) {
