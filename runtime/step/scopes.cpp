@@ -24,8 +24,7 @@ void Scopes::open(const Visit& visit, Stream stream) {
 }
 
 void Scopes::begin_backward() {
-  if (!pass_.needs_schedule()) return;
-  pass_.agree_on_schedule();
+  if (pass_.needs_schedule()) pass_.agree_on_schedule();
   note({{}, Action::begin_backward});
 }
 
@@ -98,9 +97,11 @@ void Scopes::play_the_rest(Stream stream) {
   if (!job_.groups.weights) return;
   const std::vector<Move> known = last_pass_ ? *last_pass_ : declared_order();
   std::size_t done = 0;
-  int passes = 0;
+  // A rank cannot be past the beginning or the end of a backward pass that it has not come to.
+  const auto is_landmark = [](const Move& move) { return move.action >= Action::begin_backward; };
+  auto landmarks = std::ranges::count_if(this_pass_, is_landmark);
   for (std::size_t end = 1, best = 0; end <= known.size(); ++end) {
-    if (known[end - 1].action == Action::end_backward && ++passes > pass_.passes_ended()) break;
+    if (is_landmark(known[end - 1]) && landmarks-- == 0) break;
     const std::size_t agreeing = common_ending<Move>(this_pass_, std::span(known).first(end));
     // The latest of equals, since an evaluation may have come before the last pass.
     if (agreeing > 0 && agreeing >= std::exchange(best, std::max(best, agreeing))) done = end;

@@ -40,7 +40,8 @@ TEST_CASE("touching a stage-3 weight outside its unit is an error that names it"
 TEST_CASE("loss.backward() is an error, at every stage") {
   Stack net;
   TorchTrainer trainer = Recipe{.stage = GENERATE(0, 3)}.trainer(lone_rank(), net);
-  CHECK_HAS(any_error_of([&] { loss_of(net, 0).backward(); }), "backward(");
+  CHECK_HAS(any_error_of([&] { loss_of(net, 0).backward(); }),
+            "got a gradient from loss.backward()");
 }
 
 TEST_CASE("a loss that cannot be differentiated is refused, and training goes on") {
@@ -54,7 +55,7 @@ TEST_CASE("a loss that cannot be differentiated is refused, and training goes on
         Approx(train_plain(make_net<Stack>, {.micro_batches = 1, .steps = 1}).last.grad_norm));
 }
 
-TEST_CASE("a second backward pass before step() is an error that names a parameter") {
+TEST_CASE("a loop that goes on to the next forward and backward pass with no step() is refused") {
   Stack net;
   TorchTrainer trainer = Recipe{.stage = GENERATE(1, 3)}.trainer(lone_rank(), net);
   trainer.backward(loss_of(net, 0));

@@ -16,6 +16,8 @@ using torch::nn::Module;
 
 constexpr std::int64_t kWidth = 24;
 constexpr std::int64_t kRows = 4;
+/// Of a Dense in FP32.
+constexpr std::int64_t kUnitBytes = (kWidth + 1) * kWidth * sizeof(float);
 
 /// Ranks are threads here, so they cannot share LibTorch's default generator.
 inline Tensor noise(at::IntArrayRef shape, std::uint64_t seed) {
@@ -119,6 +121,25 @@ struct Experts : Net {
   std::shared_ptr<Dense> trunk = dense("trunk", 1);
   std::vector<std::shared_ptr<Dense>> experts = {dense("even", 2), dense("odd", 3),
                                                  dense("rare", 4)};
+};
+
+struct Deep : Net {
+  static constexpr int kLayers = 16;
+
+  Deep() {
+    for (int layer = 0; layer < kLayers; ++layer) {
+      layers.push_back(dense(std::to_string(layer), layer));
+    }
+    dense("unused", kLayers);
+  }
+
+  Tensor forward(const Tensor& x, std::int64_t /*number*/) override {
+    Tensor y = x;
+    for (const auto& layer : layers) y = layer->forward(y);
+    return y;
+  }
+
+  std::vector<std::shared_ptr<Dense>> layers;
 };
 
 /// With torch::nn::BatchNorm1d's tensors, and a mask of a type that zerort has no name for.

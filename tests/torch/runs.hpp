@@ -114,6 +114,11 @@ inline Outcome train_sharded(const MakeNet& make, const Recipe& recipe) {
   return outcome;
 }
 
+/// As Recipe's.
+inline torch::optim::AdamWOptions adamw_options() {
+  return torch::optim::AdamWOptions(0.01).eps(1e-6).weight_decay(0.1);
+}
+
 /// torch::optim::AdamW on the combined batch, whose loss is the mean of its equal parts' losses.
 /// It leaves a parameter with no gradient as it is, unless `zeros_if_unused`.
 inline Outcome train_plain(const MakeNet& make, const Recipe& recipe, bool zeros_if_unused = true) {
@@ -125,8 +130,7 @@ inline Outcome train_plain(const MakeNet& make, const Recipe& recipe, bool zeros
       trainable.push_back(tensor);
     }
   }
-  torch::optim::AdamW optimizer(trainable,
-                                torch::optim::AdamWOptions(0.01).eps(1e-6).weight_decay(0.1));
+  torch::optim::AdamW optimizer(trainable, adamw_options());
   double squares = 0;
   for (int step = 0; step < recipe.steps; ++step) {
     optimizer.zero_grad();

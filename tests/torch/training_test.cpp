@@ -166,25 +166,6 @@ TEST_CASE("a group's rate and decay reach its parameters") {
   CHECK(after.at("odd.weight").allclose(before.at("odd.weight") * (1 - 0.01 * 0.1)));
 }
 
-struct Deep : Net {
-  static constexpr int kLayers = 16;
-
-  Deep() {
-    for (int layer = 0; layer < kLayers; ++layer) {
-      layers.push_back(dense(std::to_string(layer), layer));
-    }
-    dense("unused", kLayers);
-  }
-
-  Tensor forward(const Tensor& x, std::int64_t /*number*/) override {
-    Tensor y = x;
-    for (const auto& layer : layers) y = layer->forward(y);
-    return y;
-  }
-
-  std::vector<std::shared_ptr<Dense>> layers;
-};
-
 TEST_CASE("gradients and gathered weights exist a few units at a time, and .grad stays empty") {
   const Recipe recipe{.stage = GENERATE(2, 3)};
   MemoryReport reports[2];
@@ -197,7 +178,6 @@ TEST_CASE("gradients and gathered weights exist a few units at a time, and .grad
     trainer.step();
     reports[world.rank()] = trainer.engine().memory();
   });
-  constexpr std::int64_t kUnitBytes = (kWidth + 1) * kWidth * sizeof(float);
   CHECK(grads == 0);
   CHECK(reports[0].live_gradients.peak_bytes >= kUnitBytes - kWidth * std::int64_t{sizeof(float)});
   CHECK(reports[0].live_gradients.peak_bytes <= 4 * kUnitBytes);

@@ -21,6 +21,8 @@ struct TorchDeclaration {
     std::vector<std::size_t> weights;
     /// Whether any of them is not rank-local.
     bool shared = false;
+    /// Those that are open now.
+    int scopes = 0;
   };
   struct Buffer {
     std::string name;
@@ -39,6 +41,7 @@ struct TorchDeclaration {
   std::unique_ptr<TorchRegistry> registry;
   std::vector<TorchWeight> weights;
   std::vector<Members> units;
+  int whole_model_scopes = 0;
   /// Until the module has been given their values.
   std::vector<Buffer> buffers;
   /// The buffers whose values a cast has changed, although the config did not ask for it.

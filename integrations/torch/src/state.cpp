@@ -4,14 +4,16 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/StringUtil.h>
 
-#include <algorithm>
+#include <array>
 #include <cstdio>
-#include <list>
 #include <utility>
 
+#include "backward.hpp"
 #include "buffers.hpp"
-#include "graph.hpp"
+#include "generation.hpp"
+#include "intake.hpp"
 #include "tensors.hpp"
+#include "thread_record.hpp"
 #include "threads.hpp"
 
 namespace zerort {
@@ -37,96 +39,7 @@ void warn_of_declaration(const TorchDeclaration& declared, bool sharded,
        "'. To keep them whole, set data_types.buffer_dtype to fp32");
 }
 
-std::optional<std::string> fault_of(const at::Tensor& loss) {
-  if (loss.numel() != 1) {
-    return "the loss has the shape " + shape_of(loss).to_string() + "; it must be one number";
-  }
-  if (loss.requires_grad()) return std::nullopt;
-  return "the loss does not require a gradient; was it computed under NoGradGuard? To give no "
-         "gradient on purpose, call backward({})";
-}
-
-std::string describe_current_exception() {
-  try {
-    throw;
-  } catch (const c10::Error& error) {
-    return error.what_without_backtrace();
-  } catch (const std::exception& error) {
-    return error.what();
-  } catch (...) {
-    return "an unknown exception";
-  }
-}
-
 }  // namespace
-
-/// Plays a tape backwards: leaving a unit opens its scope again, and entering it closes that.
-class TorchState::Rewinder {
- public:
-  explicit Rewinder(TorchState& state)
-      : state_(state),
-        tape_(std::exchange(state.round().tape, {})),
-        visits_left_(state.declared_.units.size()),
-        open_(state.declared_.units.size()) {
-    for (const Crossing& crossing : tape_) visits_left_[crossing.unit] += crossing.entered ? 0 : 1;
-  }
-
-  bool done() const { return tape_.empty(); }
-
-  /// How many of the engine's moves come before `node` runs.
-  std::int64_t moves_before(std::uint64_t node) const {
-    std::int64_t moves = 0;
-    std::vector<int> open(open_.size());
-    for (auto last = tape_.rbegin(); last != tape_.rend() && last->node > node; ++last) {
-      if (last->entered && open[last->unit] == 0) continue;
-      open[last->unit] += last->entered ? -1 : 1;
-      if (state_.declared_.units[last->unit].shared) ++moves;
-    }
-    return moves;
-  }
-
-  void begin() {
-    if (!std::exchange(begun_, true)) state_.engine_.begin_backward();
-  }
-
-  void finish() {
-    begin();
-    rewind_to(std::nullopt);
-    state_.engine_.end_backward();
-  }
-
-  /// Undoes every crossing that came after `node`, or with none, every crossing.
-  void rewind_to(std::optional<std::uint64_t> node) {
-    while (!done() && (!node || tape_.back().node > *node)) {
-      const Crossing crossing = tape_.back();
-      tape_.pop_back();  // First, so that one that throws is not undone twice.
-      undo(crossing);
-    }
-  }
-
- private:
-  void undo(const Crossing& crossing) {
-    std::list<BoundScope>& open = open_[crossing.unit];
-    if (!crossing.entered) {
-      // Closing a backward scope ends the unit's gradients, so only the earliest visit gets one.
-      const bool earliest = --visits_left_[crossing.unit] == 0;
-      const Unit& unit = state_.declared_.units[crossing.unit].unit;
-      Engine& engine = state_.engine_;
-      open.emplace_back(state_.declared_, crossing.unit,
-                        earliest ? engine.backward(unit, crossing.stream)
-                                 : engine.forward(unit, crossing.stream));
-    } else if (!open.empty()) {  // Otherwise the forward pass's own scope is still open.
-      open.front().close();
-      open.pop_front();
-    }
-  }
-
-  TorchState& state_;
-  std::vector<Crossing> tape_;
-  std::vector<int> visits_left_;             // By unit.
-  std::vector<std::list<BoundScope>> open_;  // By unit.
-  bool begun_ = false;
-};
 
 std::shared_ptr<TorchState> TorchState::start(const World& world, const Config& config,
                                               torch::nn::Module& module, TorchOptions options) {
@@ -137,17 +50,19 @@ std::shared_ptr<TorchState> TorchState::start(const World& world, const Config& 
 
   TorchDeclaration declared(module, options, config, device);
   Engine engine(world, config, declared.model, options.engine);
-  const bool sharded = config.stage() == 3;
   const Warn warn = warnings_of(options.engine);
-  if (world.rank() == 0) warn_of_declaration(declared, sharded, warn);
-  auto state = std::make_shared<TorchState>(device, std::move(declared), std::move(engine), warn);
-  state->attach(sharded);
+  if (world.rank() == 0) warn_of_declaration(declared, config.stage() == 3, warn);
+  auto state = std::make_shared<TorchState>(device, config.stage(), std::move(declared),
+                                            std::move(engine), warn);
+  state->attach();
   share_cores(world);
   return state;
 }
 
-TorchState::TorchState(c10::Device device, TorchDeclaration declared, Engine engine, Warn warn)
+TorchState::TorchState(c10::Device device, int stage, TorchDeclaration declared, Engine engine,
+                       Warn warn)
     : device_(device),
+      stage_(stage),
       declared_(std::move(declared)),
       engine_(std::move(engine)),
       warn_(std::move(warn)) {}
@@ -160,7 +75,8 @@ TorchState::~TorchState() {
   }
 }
 
-void TorchState::attach(bool sharded) {
+void TorchState::attach() {
+  const bool sharded = stage_ == 3;
   const auto stands = [&](const auto& members) { return !sharded || members.module == nullptr; };
   // First all that can fail, while the module is still untouched.
   for (const TorchDeclaration::Members& members : declared_.units) {
@@ -174,12 +90,8 @@ void TorchState::attach(bool sharded) {
   for (TorchWeight& weight : declared_.weights) {
     former.push_back(weight.tensor().variable_data());
     weight.attach(device_, engine_.version(weight.handle()));
-    watch_uses(weight.tensor(), [this, &weight] {
-      round().forward = true;
-      weight.note_use(engine_.version(weight.handle()));
-    });
-    take_gradients(weight.tensor(),
-                   [this, &weight](const at::Tensor& gradient) { hand_over(weight, gradient); });
+    watch_uses(weight.tensor(), [this, &weight] { note_use(weight); });
+    take_gradients(weight.tensor(), [this, &weight] { note_gradient(weight); });
   }
   guard_aliases(declared_.weights, former, warn_);
   for (std::size_t unit = 0; unit < declared_.units.size(); ++unit) {
@@ -189,7 +101,7 @@ void TorchState::attach(bool sharded) {
         TorchWeight& weight = declared_.weights[index];
         weight.show(standing_[unit]);
         if (!sharded || weight.frozen()) continue;
-        outside_.insert(index);
+        outside_.insert(&weight);
         engine_.expect_gradient(weight.handle(), 0);
       }
     } else {
@@ -200,16 +112,88 @@ void TorchState::attach(bool sharded) {
 }
 
 TorchScope TorchState::gather(std::optional<std::size_t> unit) {
+  const auto scope = [&](std::shared_ptr<BoundScope> bound) {
+    return TorchScope(std::make_unique<TorchScope::Open>(shared_from_this(), std::move(bound)));
+  };
+  const Stream stream = current_stream(device_);
   // This rank may be running alone, and the engine learns its prefetch order from what is opened.
-  if (unit && whole_model_scopes_ > 0) return {};
-  return TorchScope(
-      std::make_unique<TorchScope::Open>(shared_from_this(), unit, current_stream(device_)));
+  if (declared_.whole_model_scopes > 0) return unit ? TorchScope() : scope(open({}, false, stream));
+
+  TorchThreadRecord& thread = TorchThreadRecord::current();
+  if (unit && generation_ != nullptr) return scope(generation_->gather(*unit));
+  if (thread.generating != nullptr && stage_ == 3) {
+    throw InputError(
+        "within generate(), ranks gather only that trainer's units, one at a time; call "
+        "gather_all() "
+        "before it for anything else");
+  }
+  if (!unit) return scope(open({}, false, stream));
+  // A recomputation, which not every rank runs. The backward pass has opened its units on all.
+  if (!thread.rewinder.expired() && declared_.units[*unit].scopes > 0) return {};
+
+  thread.join(*this);
+  round();  // So that the visit is not taken for the last round's.
+  TorchScope opened = scope(open(unit, false, stream));
+  opened.open_->visit = tape_.enter(*unit, stream, c10::GradMode::is_enabled());
+  return opened;
+}
+
+std::shared_ptr<BoundScope> TorchState::open(std::optional<std::size_t> unit, bool backward,
+                                             Stream stream) {
+  if (!unit) return std::make_shared<BoundScope>(declared_, unit, engine_.gather_all(stream));
+  const Unit& opened = declared_.units[*unit].unit;
+  return std::make_shared<BoundScope>(
+      declared_, unit,
+      backward ? engine_.backward(opened, stream) : engine_.forward(opened, stream));
+}
+
+void TorchState::generate(const std::function<void()>& body) {
+  const c10::AutoGradMode recording(false);
+  if (stage_ < 3 || declared_.whole_model_scopes > 0) return body();
+  TorchThreadRecord& thread = TorchThreadRecord::current();
+  if (thread.generating != nullptr) {
+    throw InputError("generate() was called within generate(); hold one module with gather_all()");
+  }
+  TorchGeneration generation(*this);
+  generation_ = &generation;
+  thread.generating = this;
+  const auto leave = c10::make_scope_exit([&] {
+    generation_ = nullptr;
+    thread.generating = nullptr;
+  });
+  try {
+    body();
+  } catch (const CommunicationError&) {
+    throw;
+  } catch (...) {
+    generation.finish();
+    throw;
+  }
+  generation.finish();
 }
 
 TorchState::Round& TorchState::round() {
   const std::int64_t number = engine_.progress().micro_batches;
-  if (round_.number != number) round_ = {.number = number};
-  return round_;
+  if (round_.number == number) return round_;
+  // The engine has played the backward pass that this rank's peers ran.
+  if (!round_.backward) tape_.stop_waiting();
+  return round_ = {.number = number};
+}
+
+void TorchState::note_use(TorchWeight& weight) {
+  if (generation_ != nullptr) return;
+  if (!c10::GradMode::is_enabled()) return weight.note_unrecorded_use();
+  if (TorchThreadRecord::current().rewinder.expired()) round().forward = true;
+  weight.note_use(engine_.version(weight.handle()));
+}
+
+void TorchState::note_gradient(TorchWeight& weight) {
+  if (intake != nullptr) return intake->receive(weight);
+  weight.tensor().mutable_grad().reset();
+  const std::shared_ptr<TorchRewinder> rewinder = TorchThreadRecord::current().rewinder.lock();
+  if (rewinder && rewinder->has_takers()) return;  // The loss is another trainer's.
+  throw InputError("'" + weight.name() + "' got a gradient from loss.backward(); call " +
+                   "TorchTrainer::backward(loss) in its place");
 }
 
 void TorchState::check_module() {
@@ -219,77 +203,34 @@ void TorchState::check_module() {
   }
 }
 
-void TorchState::backward(const at::Tensor& loss) {
-  const bool contributes = loss.defined() && engine_.micro_batch();
-  round().refusal = contributes ? fault_of(loss) : std::nullopt;
-  if (round_.refusal) throw InputError(*round_.refusal);
-
-  if (std::exchange(round_.backward, true)) {
-    round_.tape.clear();
-    if (!contributes) return;
+bool TorchState::start_backward(const TorchGraph& graph) {
+  // A loop that forgets step() would train on one micro-batch again and again.
+  if (round().backward && round_.forward && graph.range().end > *round_.backward) {
     const std::string cause =
-        "the module was given a second gradient in one micro-batch; add the losses, or call step() "
-        "after each backward()";
+        "the module was given a second gradient in one micro-batch, from a forward pass that came "
+        "after backward(); call step() between them, or add the losses";
+    tape_.stop_waiting();
     engine_.fail_step(cause);
     throw InputError(cause);
   }
-  Rewinder rewinder(*this);
-  try {
-    check_module();
-    if (contributes) run_autograd(loss, rewinder);
-  } catch (const CommunicationError&) {
-    throw;  // No peer is left to keep in step with.
-  } catch (...) {
-    engine_.fail_step("the backward pass failed: " + describe_current_exception());
-    rewinder.finish();
-    throw;
-  }
-  rewinder.finish();
+  // This may be a handler's way to give no gradient, which its peers know nothing of.
+  if (round_.failed && graph.range().end == 0) return false;
+  round_.backward = next_node_number();
+  round_.forward = false;
+  return true;
 }
 
-void TorchState::run_autograd(const at::Tensor& loss, Rewinder& rewinder) {
-  const c10::AutoGradMode recording(true);
-  const TorchGraph graph(loss, engine_.loss_scale());
-  for (TorchWeight& weight : declared_.weights) {
-    weight.note_backward(engine_.version(weight.handle()), graph.range());
-  }
-  for (const std::size_t index : outside_) {
-    const TorchWeight& weight = declared_.weights[index];
-    const std::optional<std::uint64_t> use = graph.first_use(weight.tensor());
-    engine_.expect_gradient(weight.handle(), use ? rewinder.moves_before(*use) : 0);
-  }
-  rewinder.begin();
-  // Or else the gradients that follow them in the plan would be held until the pass ends.
-  for (const TorchWeight& weight : declared_.weights) {
-    if (!weight.frozen() && !graph.first_use(weight.tensor())) {
-      engine_.gradient_unused(weight.handle());
-    }
-  }
-
-  in_backward_ = true;
-  const auto leave = c10::make_scope_exit([this] { in_backward_ = false; });
-  if (rewinder.done()) return graph.backward(nullptr);
-  graph.backward([&](std::uint64_t node) { rewinder.rewind_to(node); });
-}
-
-void TorchState::hand_over(const TorchWeight& weight, const at::Tensor& gradient) {
-  if (!in_backward_) {
-    throw InputError("'" + weight.name() + "' got a gradient from loss.backward(); call " +
-                     "TorchTrainer::backward(loss) in its place");
-  }
-  at::Tensor dense = gradient.to_dense().contiguous();
-  const View view = view_of(dense);
-  engine_.gradient_ready(
-      weight.handle(), view, [held = std::move(dense)]() mutable { held.reset(); },
-      current_stream(device_));
+void TorchState::fail_backward(const std::string& cause) {
+  round_.failed = true;
+  engine_.fail_step(cause);
 }
 
 void TorchState::fail_if_unfinished() {
-  if (round().refusal) {
-    engine_.fail_step(*std::exchange(round_.refusal, std::nullopt));
-    Rewinder(*this).finish();
+  if (const std::optional<std::string> cause = round().refusal) {
+    run_backward({}, std::array{this});
+    engine_.fail_step(*cause);
   } else if (!round_.backward &&
-             (!round_.tape.empty() || (round_.forward && engine_.micro_batch()))) {
+             (tape_.awaits_backward() || (round_.forward && engine_.micro_batch()))) {
     // The tape may be only the start of the pass, so the rest is left to the engine.
     engine_.fail_step(
         "a forward pass was not followed by TorchTrainer::backward(); did it throw? To give no "
@@ -298,6 +239,7 @@ void TorchState::fail_if_unfinished() {
 }
 
 StepResult TorchState::step(StepOptions options) {
+  if (generation_ != nullptr) throw InputError("step() was called within generate()");
   if (options.stream == Stream{}) options.stream = current_stream(device_);
   fail_if_unfinished();
   const StepResult result = engine_.step(options);
@@ -315,44 +257,6 @@ Parameter TorchState::parameter(const std::string& name) const {
   const auto found = declared_.handles.find(name);
   if (found != declared_.handles.end()) return found->second;
   throw InputError("the module has no parameter named '" + name + "'");
-}
-
-TorchState::BoundScope::BoundScope(TorchDeclaration& declared, std::optional<std::size_t> unit,
-                                   Scope scope)
-    : scope_(std::move(scope)) {
-  if (unit) {
-    for (const std::size_t index : declared.units[*unit].weights) {
-      weights_.push_back(&declared.weights[index]);
-    }
-  } else {
-    for (TorchWeight& weight : declared.weights) weights_.push_back(&weight);
-  }
-  for (TorchWeight* weight : weights_) weight->show(scope_);
-}
-
-TorchState::BoundScope::~BoundScope() {
-  for (TorchWeight* weight : weights_) weight->hide();
-}
-
-TorchScope::Open::Open(std::shared_ptr<TorchState> owner, std::optional<std::size_t> gathered,
-                       Stream used)
-    : state(std::move(owner)),
-      unit(gathered),
-      stream(used),
-      taped(unit && c10::GradMode::is_enabled()),
-      bound(state->declared_, unit,
-            unit ? state->engine_.forward(state->declared_.units[*unit].unit, stream)
-                 : state->engine_.gather_all(stream)) {
-  if (!unit) ++state->whole_model_scopes_;
-  if (taped) state->round().tape.push_back({*unit, true, next_node_number(), stream});
-}
-
-TorchScope::Open::~Open() {
-  if (!unit) --state->whole_model_scopes_;
-  // An empty tape has been rewound or dropped since this scope opened.
-  if (taped && !state->round_.tape.empty()) {
-    state->round_.tape.push_back({*unit, false, next_node_number(), stream});
-  }
 }
 
 }  // namespace zerort

@@ -1,6 +1,9 @@
 // The public classes, which are handles on a TorchState.
+#include <algorithm>
 #include <utility>
+#include <vector>
 
+#include "backward.hpp"
 #include "state.hpp"
 
 namespace zerort {
@@ -20,7 +23,22 @@ TorchTrainer::TorchTrainer(const World& world, const Config& config, torch::nn::
                            TorchOptions options)
     : state_(TorchState::start(world, config, module, std::move(options))) {}
 
-void TorchTrainer::backward(const at::Tensor& loss) { state().backward(loss); }
+void TorchTrainer::backward(const at::Tensor& loss) { zerort::backward(loss, {*this}); }
+
+void backward(const at::Tensor& loss,
+              const std::vector<std::reference_wrapper<TorchTrainer>>& trainers) {
+  if (trainers.empty()) throw InputError("backward() was given no trainer");
+  std::vector<TorchState*> states;
+  for (const TorchTrainer& trainer : trainers) {
+    if (std::ranges::find(states, &trainer.state()) != states.end()) {
+      throw InputError("backward() was given one trainer twice");
+    }
+    states.push_back(&trainer.state());
+  }
+  run_backward(loss, states);
+}
+
+void TorchTrainer::generate(const std::function<void()>& body) { state().generate(body); }
 
 StepResult TorchTrainer::step(StepOptions options) { return state().step(options); }
 

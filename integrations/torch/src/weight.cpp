@@ -12,7 +12,9 @@ namespace {
 
 constexpr const char* kOutsideUnit =
     "is sharded at stage 3, and was used outside its unit; open a scope with TorchUnit::gather() "
-    "or TorchTrainer::gather_all(), and call backward() on the trainer";
+    "or TorchTrainer::gather_all(). A backward pass opens a unit again for what was computed in "
+    "its "
+    "own scope, on the same thread";
 
 #if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 13
 // These versions can forbid access to a storage, but have no call that allows it again. The flag is
@@ -96,6 +98,21 @@ void TorchWeight::note_backward(std::int64_t version, NodeRange graph) {
   const bool began_before = graph.first < change_->first;
   const bool ended_before = graph.first == change_->first && graph.end <= change_->end;
   if (began_before || ended_before) invalidate_graphs();
+}
+
+void TorchWeight::note_unrecorded_use() {
+  constexpr std::size_t kUsesKept = 1 << 10;
+  const std::pair use(thread_number(), next_node_number());
+  if (frozen_ || (!unrecorded_uses_.empty() && unrecorded_uses_.back() == use)) return;
+  if (unrecorded_uses_.size() == kUsesKept) unrecorded_uses_.pop_front();
+  unrecorded_uses_.push_back(use);
+}
+
+std::optional<std::uint64_t> TorchWeight::first_caller_in(const TorchGraph& graph) const {
+  for (const auto& [thread, next] : unrecorded_uses_) {
+    if (const std::optional<std::uint64_t> caller = graph.caller_at(thread, next)) return caller;
+  }
+  return std::nullopt;
 }
 
 bool TorchWeight::follow(std::int64_t version) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <optional>
 #include <string>
 #include <utility>
@@ -46,6 +47,11 @@ class TorchWeight {
   /// This graph is about to run.
   void note_backward(std::int64_t version, NodeRange graph);
 
+  /// An operation is using the weight while autograd is not recording.
+  void note_unrecorded_use();
+  /// The oldest of the graph's custom functions that may have made such a use.
+  std::optional<std::uint64_t> first_caller_in(const TorchGraph& graph) const;
+
   /// Throws InputError if the program has written to the tensor, replaced it or changed
   /// requires_grad.
   void check_untouched();
@@ -71,6 +77,8 @@ class TorchWeight {
   std::optional<std::uint64_t> last_use_;
   /// The engine changed the weight while one of these nodes was the next, and after a use.
   std::optional<NodeRange> change_;
+  /// The latest of them, each as its thread and the next node's number.
+  std::deque<std::pair<std::uint64_t, std::uint64_t>> unrecorded_uses_;
 };
 
 }  // namespace zerort

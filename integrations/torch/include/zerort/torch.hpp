@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 #include <zerort/zerort.hpp>
 
 namespace torch::nn {
@@ -22,6 +23,12 @@ class TorchState;
 View view_of(const at::Tensor& tensor);
 /// Local. LibTorch's current stream on `device`.
 Stream current_stream(c10::Device device);
+
+/// Activation checkpointing: `function(input)`, keeping none of its activations. The backward pass
+/// runs it again, with the random state and the autocast that it had, so it must capture by value
+/// what does not last until then. At stage 3, all the units that it runs are then gathered at once.
+at::Tensor recompute(const std::function<at::Tensor(const at::Tensor&)>& function,
+                     const at::Tensor& input);
 
 /// Keeps weights gathered until it is dropped.
 class TorchScope {
@@ -43,7 +50,7 @@ class TorchScope {
 /// transformer's block. Parameters outside every unit stay gathered.
 class TorchUnit {
  public:
-  /// Collective at stage 3. Gathers the unit's weights, and TorchTrainer::backward() gathers them
+  /// Collective at stage 3. Gathers the unit's weights, and a backward pass gathers them
   /// again for whatever was computed while the scope was open. Below stage 3, within gather_all()
   /// and without a trainer, it does nothing.
   [[nodiscard]] TorchScope gather() const;
@@ -93,8 +100,9 @@ class TorchTrainer {
   /// Leaves the module with a copy of each weight that is not sharded.
   ~TorchTrainer() = default;
 
-  /// Collective. In place of loss.backward(), once before each step(). `loss` is one micro-batch's,
+  /// Collective. In place of loss.backward(), before each step(). `loss` is one micro-batch's,
   /// undivided and unscaled. An idle rank's is ignored, and an undefined one gives no gradient.
+  /// Another trainer's module that it passes through takes none either.
   /// If it throws, the next boundary discards the step, and throws InputError on every rank.
   void backward(const at::Tensor& loss);
   /// Collective. Engine::step(), on the current stream unless `options` names another.
@@ -103,6 +111,9 @@ class TorchTrainer {
 
   /// Collective at stage 3. The whole model, so that one rank can run or save it alone.
   [[nodiscard]] TorchScope gather_all();
+  /// Collective at stage 3. Runs `body` with no gradients, and lets each rank's run the module as
+  /// often as it likes. A rank that has finished, or thrown, gathers for the others until all have.
+  void generate(const std::function<void()>& body);
 
   /// Local. For micro_batch(), checkpoints, the halves of a step and all else.
   Engine& engine();
@@ -112,9 +123,16 @@ class TorchTrainer {
   c10::Device device() const;
 
  private:
+  friend void backward(const at::Tensor& loss,
+                       const std::vector<std::reference_wrapper<TorchTrainer>>& trainers);
   TorchState& state() const;
 
   std::shared_ptr<TorchState> state_;
 };
+
+/// Collective. TorchTrainer::backward() for several trainers, which all take their gradients from
+/// one backward pass. Every rank lists them in the same order.
+void backward(const at::Tensor& loss,
+              const std::vector<std::reference_wrapper<TorchTrainer>>& trainers);
 
 }  // namespace zerort
