@@ -1,6 +1,6 @@
 """Checks a GPT program against transformers: its first loss, and that its export generates.
 
-The model folder is one that scripts/prepare_gpt2.py made.
+The model folder is one that scripts/prepare_model.py made.
 """
 
 import argparse
