@@ -1,21 +1,12 @@
 option(ZERORT_GPT_NATIVE "Build gpt's arithmetic for this machine's vector units" ON)
 
-# Each library is one translation unit, so that its heavy header is compiled once.
-function(gpt_add_library folder)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
-  add_library(zerort_gpt_${folder} STATIC ${sources})
-  zerort_set_options(zerort_gpt_${folder})
-  set_target_properties(zerort_gpt_${folder} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-endfunction()
-
-# Everything but the model's arithmetic. It is free of Eigen, for any GPT program to use.
-gpt_add_library(training)
+# What gpt and torch_gpt share: GPT-2's flags, sizes and files.
+zerort_add_example_library(zerort_gpt_training training)
 target_link_libraries(zerort_gpt_training
-  PUBLIC zerort_example_common PRIVATE fmt::fmt nlohmann_json::nlohmann_json)
-target_compile_definitions(zerort_gpt_training PRIVATE GPT_PROJECT_DIR="${PROJECT_SOURCE_DIR}")
+  PUBLIC zerort_example_lm PRIVATE fmt::fmt nlohmann_json::nlohmann_json)
 target_compile_options(zerort_gpt_training PRIVATE -Og)
 
-gpt_add_library(model)
+zerort_add_example_library(zerort_gpt_model model)
 target_link_libraries(zerort_gpt_model PUBLIC zerort_gpt_training PRIVATE zerort::eigen)
 # Eigen blocks a product by its number of threads, which would change a gradient's bits.
 target_compile_definitions(zerort_gpt_model PRIVATE EIGEN_DONT_PARALLELIZE)

@@ -1,22 +1,14 @@
-// Trains a GPT. model/ has its arithmetic, in Eigen, and training/ has everything else.
-#if __has_include(<malloc.h>)
-#include <malloc.h>
-#endif
-
+// Trains a GPT. model/ has its arithmetic, in Eigen, and training/ its flags and files. The loop is
+// in common/lm/.
+#include "common/keep_pages.hpp"
+#include "common/lm/train.hpp"
 #include "common/program.hpp"
 #include "gpt/model/transformer.hpp"
-#include "gpt/training/export.hpp"
 #include "gpt/training/job.hpp"
 #include "gpt/training/sample.hpp"
-#include "gpt/training/train.hpp"
 
 int main(int argc, char** argv) {
-#ifdef __GLIBC__
-  // Every pass frees and allocates the same large matrices. Keep their pages, which are slow to
-  // map.
-  mallopt(M_MMAP_MAX, 0);
-  mallopt(M_TRIM_THRESHOLD, -1);
-#endif
+  example::keep_freed_pages();
   example::Program program("gpt", "Trains a GPT-2 on any text, or fine-tunes a pretrained one.");
   gpt::Options options;
   options.add_to(program);
@@ -24,8 +16,8 @@ int main(int argc, char** argv) {
     const gpt::Job job(world, config, options);
     const auto network =
         gpt::make_transformer(world, job.config, job.architecture, job.initializer);
-    if (!gpt::train(world, job, *network)) return;
-    gpt::export_model(world, job, *network);
+    if (!lm::train(world, job, *network)) return;
+    job.result.write(world, *network);
     gpt::print_sample(world, job, *network);
   });
 }

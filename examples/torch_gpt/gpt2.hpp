@@ -135,13 +135,7 @@ struct Gpt2 : Module {
     return ln_f->forward(x);
   }
 
-  /// Opens the scopes of a forward pass, and computes nothing.
-  void pass_through() const {
-    (void)wte->gather();
-    (void)wpe->gather();
-    for (const auto& block : blocks) (void)block->gather();
-    (void)lm_head->gather();
-  }
+  Tensor forward(const Tensor& tokens) const { return lm_head->score(encode(tokens)); }
 
   std::shared_ptr<Table> wte, wpe, lm_head;
   std::vector<std::shared_ptr<Block>> blocks;

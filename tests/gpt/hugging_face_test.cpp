@@ -10,7 +10,7 @@ struct ModelFolder {
   ModelFolder() {
     write_config("");
     write_tokens({0, 9, 3, 4, 5, 1});
-    write_tensors(options.model + "/model.safetensors", tensors);
+    write_tensors(options.run.model + "/model.safetensors", tensors);
   }
 
   void write_config(const std::string& more) const {
@@ -20,7 +20,7 @@ struct ModelFolder {
   }
 
   void write_tokens(const std::vector<Token>& tokens) const {
-    zerort::SafetensorsWriter writer(options.tokens,
+    zerort::SafetensorsWriter writer(options.run.tokens,
                                      {{"tokens", zerort::DType::i32, {std::ssize(tokens)}}});
     writer.write(tokens);
     writer.finish();
@@ -40,12 +40,13 @@ struct ModelFolder {
   }
 
   std::string refusal_of_tensors() const {
-    write_tensors(options.model + "/model.safetensors", tensors);
+    write_tensors(options.run.model + "/model.safetensors", tensors);
     return refusal(options);
   }
 
   Scratch scratch;
-  Options options{.tokens = scratch / "tokens.safetensors", .model = scratch.path(), .steps = 0};
+  Options options{
+      .run = {.tokens = scratch / "tokens.safetensors", .model = scratch.path(), .steps = 0}};
   std::vector<zerort::TensorInfo> tensors =
       Architecture{.vocabulary = 10, .positions = 4, .layers = 1, .heads = 2, .width = 4}.tensors();
 };
@@ -55,11 +56,11 @@ struct ModelFolder {
 TEST_CASE("an export from a tensor group loads as the same weights on other ranks") {
   const Scratch scratch;
   Options options = small_model();
-  options.export_folder = scratch / "model";
+  options.run.export_folder = scratch / "model";
   const Run trained =
       run(4, shipped_config("zero3.json").set("tensor_parallel.autotp_size", "2"), options);
 
-  const Options again{.model = scratch / "model", .steps = 0, .sample = 0};
+  const Options again{.run = {.model = scratch / "model", .steps = 0}, .sample = 0};
   CHECK((run(3, shipped_config("zero2.json"), again).weights == trained.weights));
 }
 
@@ -105,11 +106,11 @@ TEST_CASE("data that does not fit the model is refused") {
   ModelFolder folder;
   folder.write_tokens({0, 1, 2, 10, 4});
   CHECK_HAS(refusal(folder.options), "holds the token 10, but the model's are 0 to 9");
-  folder.options.tokens = folder.scratch / "model.safetensors";
+  folder.options.run.tokens = folder.scratch / "model.safetensors";
   CHECK_HAS(refusal(folder.options), "has no int32 tensor named \"tokens\"");
-  folder.options.tokens = "";
+  folder.options.run.tokens = "";
   CHECK_HAS(refusal(folder.options), "does not read bytes; give it --tokens");
-  folder.options.context = 5;
+  folder.options.run.context = 5;
   CHECK_HAS(refusal(folder.options), "has only 4 positions");
 }
 

@@ -38,22 +38,22 @@ TEST_CASE("flags and sizes that do not fit together are refused") {
   CHECK_HAS(refusal({.heads = 3}), "the width, 128, must be a multiple of the number of heads, 3");
   CHECK_HAS(refusal({}, zerort::Config().set("tensor_parallel.autotp_size", "3")),
             "tensor_parallel.autotp_size is 3; it must divide the number of heads, 4");
-  CHECK_HAS(refusal({.data = "a", .tokens = "b"}), "--data and --tokens");
-  CHECK_HAS(refusal({.tokens = "b"}), "--tokens needs --model");
-  CHECK_HAS(refusal({.model = "m", .layers = 2}), "leave out --layers");
+  CHECK_HAS(refusal({.run = {.tokens = "b"}, .data = "a"}), "--data and --tokens");
+  CHECK_HAS(refusal({.run = {.tokens = "b"}}), "--tokens needs --model");
+  CHECK_HAS(refusal({.run = {.model = "m"}, .layers = 2}), "leave out --layers");
 }
 
 TEST_CASE("an export that cannot be written is refused before training") {
   const Scratch scratch;
   write_file(scratch / "file", "");
-  CHECK_HAS(refusal({.export_folder = scratch / "file/model"}), "cannot export to");
+  CHECK_HAS(refusal({.run = {.export_folder = scratch / "file/model"}}), "cannot export to");
 }
 
 TEST_CASE("an export replaces an earlier export, and none of the user's files") {
   const Scratch scratch;
   Options options = small_model();
-  options.steps = 1;
-  options.export_folder = scratch.path();
+  options.run.steps = 1;
+  options.run.export_folder = scratch.path();
   const char* name = GENERATE("config.json", "model.safetensors", "vocab.json");
   write_file(scratch / name, "the user's");
   CHECK_HAS(refusal(options), std::string("that would replace its ") + name);
@@ -67,12 +67,12 @@ TEST_CASE("an export replaces an earlier export, and none of the user's files") 
 
 TEST_CASE("metrics replace an earlier run's, and nothing else") {
   const Scratch scratch;
-  const Options options{.metrics = scratch / "file"};
+  const Options options{.run = {.metrics = scratch / "file"}};
   for (const char* theirs : {"To be, or not to be", "{\"step\": 1, \"accuracy\": 0.5}\n"}) {
-    write_file(options.metrics, theirs);
+    write_file(options.run.metrics, theirs);
     CHECK_HAS(refusal(options), "holds something other than a run's metrics");
   }
-  write_file(options.metrics, run(1, {}).metrics + R"({"step": 6, "l)");
+  write_file(options.run.metrics, run(1, {}).metrics + R"({"step": 6, "l)");
   CHECK(refusal(options) == "(no error)");
 }
 
@@ -85,10 +85,10 @@ TEST_CASE("a run that resumes with another micro-batch size goes on where it was
   };
   Options options = small_model();
   const std::vector<double> unbroken = run(1, config("2"), options).column("loss");
-  options.checkpoints = scratch.path();
-  options.steps = 3;
+  options.run.checkpoints = scratch.path();
+  options.run.steps = 3;
   run(1, config("2"), options);
-  options.steps = 5;
+  options.run.steps = 5;
   const std::vector<double> resumed = run(1, config("4"), options).column("loss");
   REQUIRE(resumed.size() == 2);
   CHECK(resumed[0] == Approx(unbroken[3]).epsilon(1e-5));

@@ -11,7 +11,7 @@ TEST_CASE("every public config that zerort check accepts trains") {
   if (!exists(folder)) SKIP_TEST("there is no " + folder.string());
 
   Options options = small_model();
-  options.steps = 24;  // A loss scale that starts at 2^32 takes this long to come down.
+  options.run.steps = 24;  // A loss scale that starts at 2^32 takes this long to come down.
   options.layers = 1;
   int trained = 0;
   for (const std::string& name : zerort::test::names_in(folder)) {
@@ -29,7 +29,7 @@ TEST_CASE("every public config that zerort check accepts trains") {
     const std::vector<double> losses = result.column("loss");
     CHECK(std::count_if(losses.begin(), losses.end(), [](double loss) {
             return loss > 0 && loss < 1.05 * std::log(256);
-          }) == options.steps);
+          }) == options.run.steps);
     CHECK_HAS(result.metrics, R"("skipped": false)");
     ++trained;
   }

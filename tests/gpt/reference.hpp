@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "common/lm/corpus.hpp"
 #include "gpt/training/architecture.hpp"
-#include "gpt/training/corpus.hpp"
 
 namespace gpt::test {
 

@@ -6,23 +6,25 @@
 #include <string>
 #include <vector>
 
+#include "common/lm/files.hpp"
+#include "common/lm/train.hpp"
 #include "gpt/model/transformer.hpp"
-#include "gpt/training/export.hpp"
-#include "gpt/training/files.hpp"
 #include "gpt/training/job.hpp"
 #include "gpt/training/sample.hpp"
-#include "gpt/training/train.hpp"
 #include "tests/support/check.hpp"
 #include "tests/support/metrics.hpp"
 #include "tests/support/scratch.hpp"
 
 namespace gpt::test {
 
+using lm::Corpus;
+using lm::read_file;
+using lm::write_file;
 using zerort::test::error_of;
 using zerort::test::Scratch;
 
 inline Options small_model() {
-  return {.steps = 5, .sample = 2, .layers = 2, .heads = 2, .width = 16, .context = 8};
+  return {.run = {.steps = 5, .context = 8}, .sample = 2, .layers = 2, .heads = 2, .width = 16};
 }
 
 inline zerort::Config shipped_config(const std::string& name) {
@@ -42,13 +44,13 @@ struct Run {
 /// Does what the program does.
 inline Run run(int ranks, const zerort::Config& config, Options options = small_model()) {
   const Scratch scratch;
-  options.metrics = scratch / "metrics.jsonl";
+  options.run.metrics = scratch / "metrics.jsonl";
   Run result;
   zerort::World::run_threads(ranks, [&](zerort::World& world) {
     const Job job(world, config, options);
     const auto network = make_transformer(world, job.config, job.architecture, job.initializer);
-    train(world, job, *network);
-    export_model(world, job, *network);
+    lm::train(world, job, *network);
+    job.result.write(world, *network);
     print_sample(world, job, *network);
     for (const zerort::TensorInfo& tensor : job.architecture.tensors()) {
       std::vector<float> values(tensor.shape.elements());
@@ -57,7 +59,7 @@ inline Run run(int ranks, const zerort::Config& config, Options options = small_
       result.weights.insert(result.weights.end(), values.begin(), values.end());
     }
   });
-  result.metrics = read_file(options.metrics);
+  result.metrics = read_file(options.run.metrics);
   return result;
 }
 

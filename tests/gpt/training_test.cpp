@@ -36,7 +36,7 @@ void check_same_curve(const Run& found, const Run& expected, double tolerance) {
 
 TEST_CASE("each shipped config lowers the loss from that of a uniform guess") {
   Options options = small_model();
-  options.steps = 30;
+  options.run.steps = 30;
   for (const char* name : {"zero1.json", "zero2.json", "zero3.json"}) {
     CAPTURE(name);
     const std::vector<double> losses = run(2, shipped_config(name), options).column("loss");
@@ -94,7 +94,7 @@ TEST_CASE("Muon trains gpt alike on any data ranks, and is refused under tensor 
     return quick_config(stage).set("optimizer", R"({"type": "muon", "params": {"lr": 0.05}})");
   };
   Options options = small_model();
-  options.steps = 20;
+  options.run.steps = 20;
   const Run alone = run(1, muon(2), options);
   CHECK(alone.column("loss").back() < std::log(256) - 0.3);
   check_same_bits(run(2, muon(3), options), alone);
@@ -129,7 +129,7 @@ TEST_CASE("an automatic schedule is fitted to the run") {
       "warmup_max_lr": "auto", "warmup_num_steps": "auto", "total_num_steps": "auto"}}
   })");
   Options options = small_model();
-  options.steps = 6;
+  options.run.steps = 6;
   const std::vector<double> expected{0, 0, 0.5e-3, 0.5e-3, 0.375e-3, 0.25e-3};
   const std::vector<double> rates = run(1, config, options).column("lr");
   REQUIRE(rates.size() == expected.size());

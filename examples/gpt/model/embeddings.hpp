@@ -2,8 +2,8 @@
 
 #include <span>
 
+#include "common/lm/corpus.hpp"
 #include "gpt/model/parameters.hpp"
-#include "gpt/training/corpus.hpp"
 
 namespace gpt {
 

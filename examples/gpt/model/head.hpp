@@ -2,8 +2,8 @@
 
 #include <span>
 
+#include "common/lm/corpus.hpp"
 #include "gpt/model/layer_norm.hpp"
-#include "gpt/training/corpus.hpp"
 
 namespace gpt {
 

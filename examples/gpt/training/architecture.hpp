@@ -2,13 +2,16 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
-#include <span>
-#include <string>
 #include <vector>
 #include <zerort/safetensors.hpp>
 
+#include "common/lm/network.hpp"
+
 namespace gpt {
+
+using lm::Batch;
+using lm::Initializer;
+using lm::Token;
 
 /// The vocabulary of a model that reads text as bytes.
 constexpr std::int64_t kBytes = 256;
@@ -29,9 +32,6 @@ struct Architecture {
   std::vector<zerort::TensorInfo> tensors() const;
   std::int64_t parameters() const;
 };
-
-/// Writes the starting values of the whole tensor with this name.
-using Initializer = std::function<void(const std::string& name, std::span<float> values)>;
 
 /// GPT-2's initialisation. A tensor's values depend on the seed and its name alone.
 Initializer random_initializer(const Architecture& architecture, std::uint64_t seed);

@@ -2,11 +2,8 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <functional>
 
-#include "common/metrics.hpp"
-#include "gpt/training/defaults.hpp"
 #include "gpt/training/export.hpp"
 #include "gpt/training/pretrained.hpp"
 
@@ -15,19 +12,12 @@ namespace {
 
 Architecture architecture_from_flags(const Options& options) {
   Architecture architecture;
-  if (options.context != 0) architecture.positions = options.context;
+  if (options.run.context != 0) architecture.positions = options.run.context;
   if (options.layers != 0) architecture.layers = options.layers;
   if (options.heads != 0) architecture.heads = options.heads;
   if (options.width != 0) architecture.width = options.width;
   architecture.inner_width = 4 * architecture.width;
   return architecture;
-}
-
-std::int64_t choose_context(const Options& options, const Architecture& architecture) {
-  if (options.context == 0) return std::min(Architecture{}.positions, architecture.positions);
-  if (options.context <= architecture.positions) return options.context;
-  throw zerort::InputError(fmt::format("--context is {}, but {} has only {} positions",
-                                       options.context, options.model, architecture.positions));
 }
 
 /// The engine would refuse c_attn's slices too, but in terms of their shape and not of the keys.
@@ -39,25 +29,24 @@ void check_optimizer(const zerort::Config& config) {
       config.tensor_parallel_size()));
 }
 
-Corpus read_corpus(const Options& options, const Architecture& architecture) {
-  if (!options.tokens.empty()) return Corpus::from_tokens(options.tokens);
+lm::Corpus read_corpus(const Options& options, const Architecture& architecture) {
+  if (!options.run.tokens.empty()) return lm::Corpus::from_tokens(options.run.tokens);
   if (architecture.vocabulary != kBytes) {
     throw zerort::InputError(fmt::format(
-        "{} does not read bytes; give it --tokens, a file that scripts/prepare_gpt2.py makes",
-        options.model));
+        "{} does not read bytes; give it --tokens, a file that scripts/prepare_model.py makes",
+        options.run.model));
   }
-  return options.data.empty() ? Corpus::from_project() : Corpus::from_text(options.data);
+  return options.data.empty() ? lm::Corpus::from_project() : lm::Corpus::from_text(options.data);
 }
 
 }  // namespace
 
-Job::Job(const zerort::World& world, const zerort::Config& given_config,
-         const Options& given_options)
-    : options(given_options), config(with_defaults(given_config, given_options)) {
-  options.check();
+Job::Job(const zerort::World& world, const zerort::Config& given_config, const Options& flags)
+    : lm::Job(given_config, flags.run) {
+  flags.check();
   check_optimizer(config);
   if (options.model.empty()) {
-    architecture = architecture_from_flags(options);
+    architecture = architecture_from_flags(flags);
     initializer = random_initializer(architecture, options.seed);
   } else {
     const Pretrained pretrained(options.model);
@@ -66,13 +55,16 @@ Job::Job(const zerort::World& world, const zerort::Config& given_config,
     if (!options.tokens.empty()) vocabulary = Vocabulary(options.model);
   }
   architecture.check(config.tensor_parallel_size());
-  context = choose_context(options, architecture);
-  summed_loss = config.get("zerort.reduction.average") == "tokens";
-  corpus = read_corpus(options, architecture);
+  description = fmt::format("GPT-2 with {:.2f}M parameters (layers {}, heads {}, width {})",
+                            static_cast<double>(architecture.parameters()) / 1e6,
+                            architecture.layers, architecture.heads, architecture.width);
+  context = choose_context(Architecture{}.positions, architecture.positions);
+  corpus = read_corpus(flags, architecture);
   corpus.check(context, architecture.vocabulary);
-  if (world.rank() != 0) return;
-  example::Metrics::check(options.metrics);
-  make_export_folder(*this);
+  const std::int64_t few_lines = architecture.vocabulary == kBytes ? 300 : 32;
+  sample = flags.sample >= 0 ? flags.sample : few_lines;
+  result = describe_export(*this);
+  prepare_outputs(world);
 }
 
 }  // namespace gpt

@@ -3,28 +3,19 @@
 #include <cstdint>
 #include <string>
 
+#include "common/lm/options.hpp"
 #include "common/program.hpp"
 
 namespace gpt {
 
 /// The command line. An empty name or a size of 0 was not given.
 struct Options {
+  lm::Options run;
   std::string data;
-  std::string tokens;
-  std::string model;
-  std::string metrics;
-  std::string export_folder;
-  std::string checkpoints;
-  std::int64_t save_every = 0;
-  std::int64_t steps = 600;
-  std::int64_t seed = 0;
   std::int64_t sample = -1;
   std::int64_t layers = 0;
   std::int64_t heads = 0;
   std::int64_t width = 0;
-  std::int64_t context = 0;
-
-  std::int64_t steps_per_save() const { return save_every > 0 ? save_every : 100; }
 
   void add_to(example::Program& program);
   /// Throws InputError for flags that contradict each other.

@@ -3,8 +3,8 @@
 #include <filesystem>
 #include <span>
 #include <string>
-#include <zerort/safetensors.hpp>
 
+#include "common/lm/model_folder.hpp"
 #include "gpt/training/architecture.hpp"
 
 namespace gpt {
@@ -21,11 +21,9 @@ class Pretrained {
 
  private:
   std::string name_in_file(const std::string& name) const;
-  void check(const zerort::TensorInfo& expected) const;
 
   Architecture architecture_;
-  std::filesystem::path file_;
-  zerort::SafetensorsReader weights_;
+  lm::ModelWeights weights_;
 };
 
 }  // namespace gpt

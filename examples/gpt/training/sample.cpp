@@ -18,13 +18,12 @@ Token draw(std::vector<float> logits, std::mt19937_64& random) {
   return static_cast<Token>(std::max_element(logits.begin(), logits.end()) - logits.begin());
 }
 
-std::vector<Token> generate(const Job& job, Network& network, const zerort::Scope& whole_model,
-                            std::int64_t count) {
+std::vector<Token> generate(const Job& job, Network& network, const zerort::Scope& whole_model) {
   const auto context = static_cast<std::size_t>(job.context);
   const auto prompt = job.corpus.tokens().first(std::min<std::size_t>(4, context));
   std::vector<Token> tokens(prompt.begin(), prompt.end());
   std::mt19937_64 random(job.options.seed);
-  for (std::int64_t made = 0; made < count; ++made) {
+  for (std::int64_t made = 0; made < job.sample; ++made) {
     const auto recent = std::span(tokens).last(std::min(context, tokens.size()));
     tokens.push_back(draw(network.predict(whole_model, recent), random));
   }
@@ -43,14 +42,12 @@ std::string printable(std::string text) {
 }  // namespace
 
 void print_sample(const zerort::World& world, const Job& job, Network& network) {
-  const std::int64_t few_lines = job.architecture.vocabulary == kBytes ? 300 : 32;
-  const std::int64_t count = job.options.sample >= 0 ? job.options.sample : few_lines;
-  if (count == 0) return;
+  if (job.sample == 0) return;
 
   zerort::Scope whole_model = network.engine().gather_all();
   // The ranks of one tensor group get the same logits, so they draw the same tokens.
   if (network.engine().data_group().rank() == 0) {
-    const std::string text = job.vocabulary.decode(generate(job, network, whole_model, count));
+    const std::string text = job.vocabulary.decode(generate(job, network, whole_model));
     if (world.rank() == 0) fmt::print("\nSample:\n{}\n", printable(text));
   }
   whole_model.close();

@@ -5,8 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "gpt/training/architecture.hpp"
-#include "gpt/training/json_file.hpp"
+#include "common/lm/json_file.hpp"
 
 namespace gpt {
 namespace {
@@ -37,7 +36,7 @@ Vocabulary::Vocabulary(const std::filesystem::path& folder) {
   const auto file = folder / (alone ? "vocab.json" : "tokenizer.json");
   if (!exists(file)) return;
   try {
-    const nlohmann::json contents = read_json_object(file);
+    const nlohmann::json contents = lm::read_json_object(file);
     for (const auto& entry : (alone ? contents : contents.at("model").at("vocab")).items()) {
       spellings_[entry.value().get<Token>()] = entry.key();
     }

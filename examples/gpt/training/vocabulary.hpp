@@ -5,7 +5,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "gpt/training/corpus.hpp"
+#include "gpt/training/architecture.hpp"
 
 namespace gpt {
 

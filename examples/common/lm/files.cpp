@@ -1,4 +1,4 @@
-#include "gpt/training/files.hpp"
+#include "common/lm/files.hpp"
 
 #include <array>
 #include <cerrno>
@@ -6,7 +6,7 @@
 #include <system_error>
 #include <zerort/error.hpp>
 
-namespace gpt {
+namespace lm {
 
 std::string read_file(const std::filesystem::path& file) {
   std::ifstream in(file, std::ios::binary);
@@ -28,4 +28,4 @@ void write_file(const std::filesystem::path& file, std::string_view contents) {
   throw zerort::Error("cannot write " + file.string() + ": " + cause);
 }
 
-}  // namespace gpt
+}  // namespace lm

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-namespace gpt {
+namespace lm {
 
 using Token = std::int32_t;
 
@@ -44,4 +44,4 @@ class Corpus {
   std::vector<Token> tokens_;
 };
 
-}  // namespace gpt
+}  // namespace lm

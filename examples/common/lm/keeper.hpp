@@ -3,9 +3,9 @@
 #include <optional>
 #include <zerort/zerort.hpp>
 
-#include "gpt/training/job.hpp"
+#include "common/lm/job.hpp"
 
-namespace gpt {
+namespace lm {
 
 /// With --checkpoints, keeps a run alive across restarts: it resumes, saves now and then, and turns
 /// SIGTERM and Ctrl-C into a last save. Without, it does nothing.
@@ -28,4 +28,4 @@ class Keeper {
   std::optional<zerort::Checkpoints> checkpoints_;
 };
 
-}  // namespace gpt
+}  // namespace lm

@@ -1,11 +1,11 @@
-#include "gpt/training/defaults.hpp"
+#include "common/lm/defaults.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <string>
 
-namespace gpt {
+namespace lm {
 namespace {
 
 /// Either batch size, if the file gives it, settles the other. A supplied total gives way to the
@@ -42,4 +42,4 @@ zerort::Config with_defaults(zerort::Config config, const Options& options) {
   return config;
 }
 
-}  // namespace gpt
+}  // namespace lm

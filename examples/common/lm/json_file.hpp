@@ -4,9 +4,9 @@
 #include <nlohmann/json.hpp>
 #include <zerort/error.hpp>
 
-#include "gpt/training/files.hpp"
+#include "common/lm/files.hpp"
 
-namespace gpt {
+namespace lm {
 
 inline nlohmann::json read_json_object(const std::filesystem::path& file) {
   try {
@@ -18,4 +18,4 @@ inline nlohmann::json read_json_object(const std::filesystem::path& file) {
   }
 }
 
-}  // namespace gpt
+}  // namespace lm

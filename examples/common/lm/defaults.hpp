@@ -2,11 +2,11 @@
 
 #include <zerort/zerort.hpp>
 
-#include "gpt/training/options.hpp"
+#include "common/lm/options.hpp"
 
-namespace gpt {
+namespace lm {
 
 /// `config` with this program's values for the keys that it leaves out or sets to "auto".
 zerort::Config with_defaults(zerort::Config config, const Options& options);
 
-}  // namespace gpt
+}  // namespace lm

@@ -1,13 +1,13 @@
-#include "gpt/training/train.hpp"
+#include "common/lm/train.hpp"
 
 #include <numeric>
 #include <vector>
 
+#include "common/lm/keeper.hpp"
+#include "common/lm/progress.hpp"
 #include "common/metrics.hpp"
-#include "gpt/training/keeper.hpp"
-#include "gpt/training/progress.hpp"
 
-namespace gpt {
+namespace lm {
 namespace {
 
 struct Step {
@@ -63,4 +63,4 @@ bool train(const zerort::World& world, const Job& job, Network& network) {
   return true;
 }
 
-}  // namespace gpt
+}  // namespace lm

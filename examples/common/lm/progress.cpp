@@ -1,11 +1,11 @@
-#include "gpt/training/progress.hpp"
+#include "common/lm/progress.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <cstdio>
 
-namespace gpt {
+namespace lm {
 
 ProgressLog::ProgressLog(const zerort::World& world, const Job& job, const zerort::Engine& engine)
     : engine_(engine),
@@ -13,10 +13,7 @@ ProgressLog::ProgressLog(const zerort::World& world, const Job& job, const zeror
       steps_(job.options.steps),
       tokens_per_step_(engine.micro_batches_per_step() * engine.micro_batch_size() * job.context) {
   if (!speaks_) return;
-  const Architecture& model = job.architecture;
-  fmt::print("Model: GPT-2 with {:.2f}M parameters (layers {}, heads {}, width {}) in {}\n",
-             static_cast<double>(model.parameters()) / 1e6, model.layers, model.heads, model.width,
-             name_of(job.config.dtype()));
+  fmt::print("Model: {} in {}\n", job.description, name_of(job.config.dtype()));
   fmt::print("Data:  {}, {} tokens\n", job.corpus.name(), job.corpus.tokens().size());
   fmt::print("Step:  {} x {} sequences of {} tokens, at stage {} on {} data x {} tensor ranks\n\n",
              engine.micro_batches_per_step(), engine.micro_batch_size(), job.context,
@@ -54,4 +51,4 @@ void ProgressLog::print(const zerort::StepResult& last) const {
   std::fflush(stdout);
 }
 
-}  // namespace gpt
+}  // namespace lm

@@ -1,13 +1,13 @@
-#include "gpt/training/corpus.hpp"
+#include "common/lm/corpus.hpp"
 
 #include <fmt/core.h>
 
 #include <set>
 #include <zerort/safetensors.hpp>
 
-#include "gpt/training/files.hpp"
+#include "common/lm/files.hpp"
 
-namespace gpt {
+namespace lm {
 namespace {
 
 /// Output `index` of the SplitMix64 generator, which needs none of the outputs before it.
@@ -32,7 +32,7 @@ Corpus Corpus::from_text(const std::filesystem::path& file) {
 }
 
 Corpus Corpus::from_project() {
-  const std::filesystem::path root = GPT_PROJECT_DIR;
+  const std::filesystem::path root = LM_PROJECT_DIR;
   std::set<std::filesystem::path> files;  // Sorted, since a folder lists its files in any order.
   for (const char* folder : {"docs", "include", "base", "memory", "comm", "optimizer", "runtime"}) {
     std::error_code absent;
@@ -57,7 +57,7 @@ Corpus Corpus::from_tokens(const std::filesystem::path& file) {
   const zerort::TensorInfo* tensor = reader.find("tokens");
   if (!tensor || tensor->type != zerort::DType::i32) {
     throw zerort::InputError(fmt::format(
-        "{} has no int32 tensor named \"tokens\"; scripts/prepare_gpt2.py makes such a file",
+        "{} has no int32 tensor named \"tokens\"; scripts/prepare_model.py makes such a file",
         file.string()));
   }
   Corpus corpus;
@@ -93,4 +93,4 @@ Batch Corpus::batch(std::int64_t first, std::int64_t sequences, std::int64_t len
   return batch;
 }
 
-}  // namespace gpt
+}  // namespace lm

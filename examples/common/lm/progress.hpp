@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <zerort/zerort.hpp>
 
-#include "gpt/training/job.hpp"
+#include "common/lm/job.hpp"
 
-namespace gpt {
+namespace lm {
 
 /// Rank 0's lines on standard output: the job, then some twenty lines over the run.
 class ProgressLog {
@@ -37,4 +37,4 @@ class ProgressLog {
   Stretch stretch_;
 };
 
-}  // namespace gpt
+}  // namespace lm

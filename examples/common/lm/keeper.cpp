@@ -1,11 +1,12 @@
-#include "gpt/training/keeper.hpp"
+#include "common/lm/keeper.hpp"
 
 #include <fmt/core.h>
 
 #include <csignal>
 #include <cstdio>
+#include <string>
 
-namespace gpt {
+namespace lm {
 namespace {
 
 constexpr int kKeptCheckpoints = 2;
@@ -21,6 +22,27 @@ void handle_stop_signals(void (*handler)(int)) {
 std::string describe_batches(const Job& job, const zerort::Engine& engine) {
   return fmt::format("{} sequences of {} out of {} tokens, with seed {}", engine.micro_batch_size(),
                      job.context, job.corpus.tokens().size(), job.options.seed);
+}
+
+/// A checkpoint holds the batches' description, and then the lasting flags, if any, on a new line.
+std::string describe_run(const Job& job, const zerort::Engine& engine) {
+  return describe_batches(job, engine) + (job.lasting_flags.empty() ? "" : "\n") +
+         job.lasting_flags;
+}
+
+void compare_runs(const zerort::World& world, const Job& job, const zerort::Engine& engine,
+                  const zerort::LoadedCheckpoint& loaded) {
+  const std::size_t end = loaded.shared_bytes.find('\n');
+  const std::string batches = loaded.shared_bytes.substr(0, end);
+  const std::string flags = end == std::string::npos ? "" : loaded.shared_bytes.substr(end + 1);
+  if (flags != job.lasting_flags) {
+    throw zerort::InputError(fmt::format(R"(cannot resume from {}: it has "{}", and this run "{}")",
+                                         loaded.path.string(), flags, job.lasting_flags));
+  }
+  if (world.rank() == 0 && batches != describe_batches(job, engine)) {
+    fmt::print(stderr, "warning: the saved run drew {}, and this one draws {}\n", batches,
+               describe_batches(job, engine));
+  }
 }
 
 /// A periodic save is not worth the run: the next one may succeed.
@@ -43,17 +65,13 @@ Keeper::Keeper(const zerort::World& world, const Job& job, zerort::Engine& engin
     : world_(world),
       options_(job.options),
       engine_(engine),
-      state_{.shared_bytes = describe_batches(job, engine)} {
+      state_{.shared_bytes = describe_run(job, engine)} {
   if (options_.checkpoints.empty()) return;
   checkpoints_.emplace(engine, options_.checkpoints, kKeptCheckpoints);
   const std::optional<zerort::LoadedCheckpoint> loaded = checkpoints_->resume();
+  if (loaded) compare_runs(world, job, engine, *loaded);
   handle_stop_signals([](int) { stop_request.raise(); });
-  if (!loaded || world.rank() != 0) return;
-  fmt::print("Resuming from {}\n", loaded->path.string());
-  if (loaded->shared_bytes != state_.shared_bytes) {
-    fmt::print(stderr, "warning: the saved run drew {}, and this one draws {}\n",
-               loaded->shared_bytes, state_.shared_bytes);
-  }
+  if (loaded && world.rank() == 0) fmt::print("Resuming from {}\n", loaded->path.string());
 }
 
 Keeper::~Keeper() {
@@ -77,4 +95,4 @@ bool Keeper::save_if_due() {
   return stopping;
 }
 
-}  // namespace gpt
+}  // namespace lm
