@@ -31,6 +31,7 @@ TEST_CASE("two processes train on the project's text as one thread does, and pri
   REQUIRE(code == 0);
   CHECK_HAS(out, "step 5/5  loss 5.");
   CHECK_HAS(out, "tokens/s");
+  CHECK_HAS(out, " left\nstep 5/5");
   CHECK(out.size() > out.find("Sample:") + 300);
   CHECK(read_file(metrics) == run(1, shipped_config("zero2.json")).metrics);
 }

@@ -8,7 +8,8 @@
 
 namespace lm {
 
-/// Rank 0's lines on standard output: the job, then some twenty lines over the run.
+/// Rank 0's lines on standard output: the job, then some twenty lines over the run, and more
+/// if it is slow.
 class ProgressLog {
  public:
   ProgressLog(const zerort::World& world, const Job& job, const zerort::Engine& engine);
@@ -28,12 +29,16 @@ class ProgressLog {
   };
 
   void print(const zerort::StepResult& last) const;
+  double seconds_left(std::int64_t step) const;
 
   const zerort::Engine& engine_;
   bool speaks_;
   std::int64_t steps_;
   std::int64_t tokens_per_step_;
   Clock::time_point start_ = Clock::now();
+  /// This process's first step, which is slower than the rest, and when that ended.
+  std::int64_t first_step_;
+  Clock::time_point first_step_end_;
   Stretch stretch_;
 };
 
