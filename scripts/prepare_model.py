@@ -5,6 +5,7 @@ Needs: pip install huggingface_hub tokenizers safetensors numpy
 """
 
 import argparse
+import filecmp
 import shutil
 from pathlib import Path
 
@@ -29,27 +30,36 @@ MODEL_FILES = [
 ]
 
 
+def model_files(folder: Path) -> list[Path]:
+    return [file for pattern in MODEL_FILES for file in folder.glob(pattern)]
+
+
 def fetch(model: str, folder: Path) -> None:
-    """Puts the model's files in `folder`, from a local folder or else from the hub."""
+    """Copies the model's files to `folder`, from a local folder or else from the hub."""
     source = Path(model)
     if not source.is_dir():
-        snapshot_download(model, local_dir=folder, allow_patterns=MODEL_FILES)
-    elif source.resolve() != folder.resolve():
-        folder.mkdir(parents=True, exist_ok=True)
-        for pattern in MODEL_FILES:
-            for file in source.glob(pattern):
-                shutil.copyfile(file, folder / file.name)
+        source = Path(snapshot_download(model, allow_patterns=MODEL_FILES))
+    if not (source / "tokenizer.json").exists():
+        raise ValueError("it has no tokenizer.json, which AutoTokenizer's save_pretrained() writes")
+    # Such a file would be lost, or be read in place of this model's.
+    for file in model_files(folder):
+        if not (source / file.name).exists() or not filecmp.cmp(file, source / file.name):
+            raise ValueError(f"{file} is not this model's; move it, or choose another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in model_files(source):
+        if not (folder / file.name).exists():
+            shutil.copyfile(file, folder / file.name)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a name on the hub, such as distilbert/distilgpt2, or a folder")
+    parser.add_argument("model", help="a folder, or a name on the hub such as distilbert/distilgpt2")
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
     parser.add_argument("folder", type=Path, help="gets the model and tokens.safetensors")
     args = parser.parse_args()
 
     try:
-        text = args.text.read_text(encoding="utf-8")
+        text = args.text.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         parser.error(f"cannot read {args.text}: {error}")
     if not text:
@@ -58,8 +68,6 @@ def main() -> None:
         fetch(args.model, args.folder)
     except (OSError, ValueError) as error:
         parser.error(f"cannot fetch {args.model}: {error}")
-    if not (args.folder / "tokenizer.json").exists():
-        parser.error(f"{args.model} has no tokenizer.json")
 
     tokenizer = Tokenizer.from_file(str(args.folder / "tokenizer.json"))
     # A tokenizer that was saved by a training script may still cut or pad to that script's length.
