@@ -53,7 +53,7 @@ def fetch(model: str, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a folder, or a name on the hub such as distilbert/distilgpt2")
+    parser.add_argument("model", help="a folder, or a hub name such as distilbert/distilgpt2")
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
     parser.add_argument("folder", type=Path, help="gets the model and tokens.safetensors")
     args = parser.parse_args()

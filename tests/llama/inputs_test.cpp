@@ -128,6 +128,8 @@ TEST_CASE("another architecture, or sizes that do not fit, are refused by name")
 
   std::filesystem::remove(folder.scratch / "model.safetensors");
   CHECK_HAS(folder.with(R"("use_cache": false)").refusal(), "has neither model.safetensors nor");
+  set_contents(folder.scratch / "adapter_config.json", "{}");
+  CHECK_HAS(folder.refusal(), "holds an adapter; give a whole model");
 }
 
 TEST_CASE("a folder may repeat a tied table and RoPE's frequencies, but not contradict the tie") {
@@ -164,6 +166,11 @@ TEST_CASE("flags that are missing, misspelt or of no effect are refused") {
   CHECK_HAS(refusal({.run = given, .lora_alpha = 4}), "need --lora");
   CHECK_HAS(refusal({.run = given, .lora_rank = 2, .lora_targets = "q_proj, query"}),
             R"(--lora-targets has "query"; it must choose among down_proj, gate_proj)");
+  CHECK_HAS(refusal({.run = given, .lora_rank = 2, .lora_targets = ","}), R"(has "")");
+  CHECK_HAS(refusal({.run = given, .lora_rank = 17}), "at most the model's width, 16");
+  CHECK_HAS(refusal({.run = {.tokens = given.tokens, .model = "Qwen/Qwen2-0.5B"}}),
+            "--model Qwen/Qwen2-0.5B is not a folder");
+  CHECK_HAS(refusal({.run = {.tokens = "input.txt", .model = given.model}}), "input.txt is a text");
   CHECK_HAS(refusal({.run = given, .export_dtype = "bf16"}), "--export-dtype needs --export");
   folder.flags.run.export_folder = folder.scratch / "tuned";
   folder.flags.export_dtype = "int8";

@@ -53,6 +53,10 @@ Corpus Corpus::from_project() {
 }
 
 Corpus Corpus::from_tokens(const std::filesystem::path& file) {
+  if (file.extension() == ".txt") {
+    throw zerort::InputError(fmt::format(
+        "--tokens {} is a text; scripts/prepare_model.py turns it into tokens", file.string()));
+  }
   const zerort::SafetensorsReader reader(file);
   const zerort::TensorInfo* tensor = reader.find("tokens");
   if (!tensor || tensor->type != zerort::DType::i32) {

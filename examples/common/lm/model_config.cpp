@@ -10,9 +10,26 @@ namespace lm {
 
 using nlohmann::json;
 
+namespace {
+
+json read_config_in(const std::filesystem::path& folder) {
+  if (!is_directory(folder)) {
+    throw zerort::InputError(fmt::format(
+        "--model {} is not a folder; scripts/prepare_model.py makes one from a name on the hub",
+        folder.string()));
+  }
+  if (exists(folder / "adapter_config.json")) {
+    throw zerort::InputError(fmt::format(
+        "--model {} holds an adapter; give a whole model, such as PEFT's merge_and_unload() makes",
+        folder.string()));
+  }
+  return read_json_object(folder / "config.json");
+}
+
+}  // namespace
+
 ModelConfig::ModelConfig(const std::filesystem::path& folder)
-    : origin_((folder / "config.json").string() + ": "),
-      values_(read_json_object(folder / "config.json")) {}
+    : origin_((folder / "config.json").string() + ": "), values_(read_config_in(folder)) {}
 
 json ModelConfig::get(const std::string& key, const json& usual) const {
   const auto found = values_.find(key);

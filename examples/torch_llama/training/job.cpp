@@ -44,6 +44,10 @@ Job::Job(const zerort::World& world, const zerort::Config& given_config, const O
     throw zerort::InputError("tensor_parallel.autotp_size must be 1; only gpt splits its layers");
   }
   architecture = read_architecture(options.model);
+  if (lora.rank > architecture.width) {
+    throw zerort::InputError(fmt::format("--lora is {}; it must be at most the model's width, {}",
+                                         lora.rank, architecture.width));
+  }
   const zerort::SafetensorsReader weights = open_weights(options.model, architecture);
   initializer = [weights](const std::string& name, std::span<float> values) {
     weights.read(name, values);

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <algorithm>
 #include <set>
 #include <sstream>
 
@@ -11,20 +10,20 @@ namespace llama {
 namespace {
 
 /// Every projection, or those that `list` names.
-std::set<std::string> choose_targets(std::string list) {
+std::set<std::string> choose_targets(const std::string& list) {
   std::set<std::string> all;
   for (const Projection& projection : Architecture().attention()) all.insert(projection.name);
   for (const Projection& projection : Architecture().mlp()) all.insert(projection.name);
+  if (list.find_first_not_of(' ') == list.npos) return all;
 
   std::set<std::string> chosen;
-  std::ranges::replace(list, ',', ' ');
   std::istringstream names(list);
-  for (std::string name; names >> name; chosen.insert(name)) {
+  for (std::string name; std::getline(names >> std::ws, name, ','); chosen.insert(name)) {
     if (all.contains(name)) continue;
     throw zerort::InputError(fmt::format("--lora-targets has \"{}\"; it must choose among {}", name,
                                          fmt::join(all, ", ")));
   }
-  return chosen.empty() ? all : chosen;
+  return chosen;
 }
 
 }  // namespace
