@@ -1,6 +1,6 @@
 // The Llama family as a LibTorch module, under the names of transformers and PEFT.
 //
-// Only the TorchUnit bases and the gather() calls are zerort's. The parameters start out empty:
+// Only TorchUnit, gather() and recompute() are zerort's. The parameters start out empty:
 // the engine fills them a tensor at a time, so no rank ever holds the whole model.
 #pragma once
 
@@ -162,7 +162,8 @@ struct Table : Module, zerort::TorchUnit {
 };
 
 struct Llama : Module {
-  Llama(const Architecture& architecture, const Lora& lora) : sizes(architecture) {
+  Llama(const Architecture& architecture, const Lora& lora, bool recompute_blocks)
+      : sizes(architecture), recompute(recompute_blocks) {
     const Tensor rows = torch::empty({sizes.vocabulary, sizes.width});
     const auto body = register_module("model", std::make_shared<Module>());
     embed_tokens = body->register_module("embed_tokens", std::make_shared<Table>(rows, lora));
@@ -180,11 +181,15 @@ struct Llama : Module {
   Tensor forward(const Tensor& tokens) const {
     Tensor x = embed_tokens->look_up(tokens, sizes.padding_token);
     const Rope rope(sizes.rope_frequencies, x);
-    for (const auto& block : blocks) x = block->forward(x, rope);
+    for (const auto& block : blocks) {
+      const auto run = [block, rope](const Tensor& input) { return block->forward(input, rope); };
+      x = recompute ? zerort::recompute(run, x) : run(x);
+    }
     return lm_head->score(norm->forward(x));
   }
 
   Architecture sizes;
+  bool recompute;
   std::shared_ptr<Table> embed_tokens, lm_head;
   std::vector<std::shared_ptr<Block>> blocks;
   std::shared_ptr<RmsNorm> norm;

@@ -14,7 +14,8 @@ int main(int argc, char** argv) {
   options.add_to(program);
   return program.run(argc, argv, [&](zerort::World& world, zerort::Config& config) {
     const llama::Job job(world, config, options);
-    lm::TorchNetwork<llama::Llama> network(world, job, job.architecture, job.lora);
+    lm::TorchNetwork<llama::Llama> network(world, job, job.architecture, job.lora,
+                                           options.recompute);
     if (lm::train(world, job, network)) job.result.write(world, network);
   });
 }

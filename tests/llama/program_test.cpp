@@ -59,6 +59,12 @@ TEST_CASE("LoRA follows PEFT's losses and norms") {
   }
 }
 
+TEST_CASE("recomputation changes no loss or norm, even where a layer's input has no gradient") {
+  const auto model = model_folder("qwen2");
+  check_follows(run(2, model, {"--recompute"}), model / "transformers.jsonl");
+  check_follows(run(2, model, {"--recompute", "--lora=2"}), model / "peft.jsonl");
+}
+
 TEST_CASE("the 16-bit types follow the FP32 curve") {
   const auto model = model_folder("llama3");
   check_follows(run(2, model, {"--set=bf16.enabled=true"}), model / "transformers.jsonl", 5e-2);

@@ -31,6 +31,8 @@ std::set<std::string> choose_targets(const std::string& list) {
 void Options::add_to(example::Program& program) {
   run.add_to(program, kUsualContext);
   program.option("--export-dtype", export_dtype, "fp32, bf16 or fp16 (default: fp32)");
+  program.flag("--recompute", recompute,
+               "Runs each layer again in the backward pass, instead of keeping its activations");
   program.option("--lora", lora_rank, "Trains adapters of this rank, and freezes the model", 1);
   program.option("--lora-alpha", lora_alpha,
                  "Scales the adapters by alpha / rank (default: twice the rank)", 1);

@@ -20,6 +20,7 @@ struct Options {
   std::int64_t lora_alpha = 0;
   std::string lora_targets;
   std::string export_dtype;
+  bool recompute = false;
 
   void add_to(example::Program& program);
   void check() const;
