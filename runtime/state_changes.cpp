@@ -122,6 +122,12 @@ void Engine::unfreeze(const std::vector<Parameter>& parameters) {
   set_frozen(*runtime_, parameters, false);
 }
 
+bool Engine::frozen(Parameter parameter) const {
+  return local_call(Runtime::of(*this), nullptr, [&](Runtime& runtime) {
+    return runtime.job.model.parameters[runtime.job.model.index_of(parameter)].options.frozen;
+  });
+}
+
 void Engine::set_group(const std::vector<Parameter>& parameters, const GroupSettings& settings) {
   local_call(Runtime::of(*this), nullptr, [&](Runtime& runtime) {
     runtime.optimizer.set_group(indices_of(runtime.job.model, parameters), settings);

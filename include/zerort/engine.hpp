@@ -244,6 +244,8 @@ class ZERORT_API Engine {
   void freeze(const std::vector<Parameter>& parameters);
   /// The same the other way. Their masters start from their weights, and their other state from 0.
   void unfreeze(const std::vector<Parameter>& parameters);
+  /// Local.
+  bool frozen(Parameter parameter) const;
   /// Local, with the same values on every rank. Replaces what an earlier call gave these
   /// parameters.
   void set_group(const std::vector<Parameter>& parameters, const GroupSettings& settings);

@@ -22,6 +22,7 @@ TEST_CASE("every public config that zerort check accepts trains") {
     CAPTURE(name);
     const auto config = zerort::Config::load(folder / name)
                             .set("train_batch_size", "2")
+                            .set("tensorboard.enabled", "false")
                             .set("train_micro_batch_size_per_gpu", "1")
                             .set("gradient_accumulation_steps", "auto");
     Run result;

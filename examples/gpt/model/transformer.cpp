@@ -36,6 +36,7 @@ class Transformer final : public Network {
   double backpropagate(const Batch& batch, double scale) override {
     Matrix logits = forward(batch);
     const double loss = cross_entropy(logits, batch.targets, static_cast<float>(scale));
+    engine_.record_loss(loss * scale / engine_.loss_scale());
     backward(batch, logits);
     return loss;
   }

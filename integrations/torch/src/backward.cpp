@@ -58,7 +58,10 @@ class TorchBackward {
     }
     if (!scale) return;
     for (TorchIntake& intake : intakes_) {
-      if (takes(intake.trainer(), loss)) intake.expect(graph_, *scale);
+      if (!takes(intake.trainer(), loss)) continue;
+      Engine& engine = intake.trainer().engine();
+      if (engine.monitoring()) engine.record_loss(loss.item<double>());
+      intake.expect(graph_, *scale);
     }
     const auto before = std::make_shared<const TorchGraph::BeforeNode>(
         [this](std::uint64_t node) { advance_to(node); });

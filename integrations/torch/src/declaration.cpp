@@ -3,6 +3,7 @@
 #include <torch/nn/module.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <optional>
 #include <utility>
 
@@ -12,10 +13,19 @@
 namespace zerort {
 namespace {
 
-bool mixes_types(const std::vector<at::Tensor>& tensors) {
+bool mixes_types(std::vector<at::Tensor> tensors) {
+  std::erase_if(tensors, [](const at::Tensor& tensor) { return !tensor.is_floating_point(); });
   return std::any_of(tensors.begin(), tensors.end(), [&](const at::Tensor& tensor) {
     return tensor.scalar_type() != tensors.front().scalar_type();
   });
+}
+
+/// A GPU reduces a whole unit at once, so a long run of parameters outside every TorchUnit must be
+/// several, or all its gradients would wait for the last.
+std::int64_t longest_run_of(const Config& config) {
+  constexpr double kGpuBucket = 1 << 24;
+  const std::string bucket = config.get("zero_optimization.reduce_bucket_size").value_or("inf");
+  return static_cast<std::int64_t>(std::min(std::strtod(bucket.c_str(), nullptr), kGpuBucket));
 }
 
 std::optional<c10::ScalarType> buffer_type_of(const Config& config) {
@@ -34,8 +44,9 @@ void check_parameter(const std::string& name, const at::Tensor& tensor) {
   const auto expect = [&](bool holds, const std::string& fault) {
     if (!holds) throw InputError("parameter '" + name + "' " + fault);
   };
-  expect(tensor.is_floating_point(),
-         c10::str("has the type ", tensor.scalar_type(), "; it must be a floating-point one"));
+  expect(tensor.is_floating_point() || to_dtype(tensor.scalar_type()),
+         c10::str("has the type ", tensor.scalar_type(),
+                  "; it must be a floating-point one, or uint8, int8, int32 or int64"));
   expect(tensor.layout() == c10::kStrided, "is sparse; it must be dense");
   expect(tensor.is_cpu() || tensor.is_cuda(),
          c10::str("is on ", tensor.device(), "; it must be on cpu or cuda"));
@@ -47,12 +58,13 @@ void check_parameter(const std::string& name, const at::Tensor& tensor) {
 /// Walks a module's tree, in the order of registration.
 class Declarer {
  public:
-  Declarer(TorchDeclaration& declared, const TorchOptions& options, std::optional<DType> type,
-           std::optional<c10::ScalarType> buffer_type, c10::Device device)
+  Declarer(TorchDeclaration& declared, const TorchOptions& options, const Config& config,
+           bool mixed, c10::Device device)
       : declared_(declared),
         options_(options),
-        type_(type),
-        buffer_type_(buffer_type),
+        type_(mixed ? std::nullopt : std::optional(config.dtype())),
+        buffer_type_(buffer_type_of(config)),
+        longest_run_(longest_run_of(config)),
         device_(device) {}
 
   void visit(torch::nn::Module& module, const std::string& path, std::optional<std::size_t> unit) {
@@ -63,7 +75,8 @@ class Declarer {
     // Kernels such as BatchNorm's want their statistics in their weights' type.
     std::optional<c10::ScalarType> cast;
     for (const auto& item : module.named_parameters(/*recurse=*/false)) {
-      const c10::ScalarType type = add(prefix + item.key(), item.value(), unit ? *unit : outside());
+      const c10::ScalarType type =
+          add(prefix + item.key(), item.value(), unit ? *unit : outside(item.value()));
       if (type != item.value().scalar_type()) cast = type;
     }
     for (const auto& item : module.named_buffers(/*recurse=*/false)) {
@@ -99,11 +112,13 @@ class Declarer {
   }
 
   /// Each run between two units is a unit too, so that the engine sees the forward pass's order.
-  std::size_t outside() {
+  std::size_t outside(const at::Tensor& tensor) {
     auto& units = declared_.units;
-    if (units.empty() || units.back().module != nullptr) {
+    if (units.empty() || units.back().module != nullptr || run_ >= longest_run_) {
+      run_ = 0;
       units.push_back({declared_.model.add_unit(c10::str("(outside ", units.size(), ")"))});
     }
+    run_ += tensor.numel();
     return units.size() - 1;
   }
 
@@ -128,16 +143,22 @@ class Declarer {
     TorchParameter parameter{name, tensor};
     ParameterOptions& options = parameter.options;
     options.frozen = !tensor.requires_grad();
-    options.type = type_ ? type_ : to_dtype(tensor.scalar_type());
-    options.init = [tensor](std::span<float> values) {
-      at::from_blob(values.data(), tensor.sizes(), at::kFloat).copy_(tensor.variable_data());
+    const bool floats = tensor.is_floating_point();
+    options.type = type_ && floats ? type_ : to_dtype(tensor.scalar_type());
+    const auto copy_to = [tensor](void* values, c10::ScalarType type) {
+      at::from_blob(values, tensor.sizes(), type).copy_(tensor.variable_data());
     };
+    if (floats) options.init = [=](std::span<float> values) { copy_to(values.data(), at::kFloat); };
     if (options_.configure) options_.configure(parameter);
     if (!options.type) throw InputError("parameter '" + name + "' must be fp32, bf16 or fp16");
     options.group = group_of(parameter.group);
 
-    const Parameter handle = unit.add(name, shape_of(tensor), options);
-    declared_.weights.emplace_back(name, tensor, handle, *options.type, options.frozen);
+    const auto integers = [=](const View& values) {
+      copy_to(values.address(), to_scalar_type(values.type()));
+    };
+    const Parameter handle = floats ? unit.add(name, shape_of(tensor), options)
+                                    : unit.add_integers(name, shape_of(tensor), options, integers);
+    declared_.weights.emplace_back(name, tensor, handle, *options.type, options.frozen || !floats);
     return {declared_.weights.size() - 1, to_scalar_type(*options.type),
             options.placement == Placement::rank_local};
   }
@@ -171,13 +192,15 @@ class Declarer {
       declared_.rounded.push_back(name);
     }
     declared_.registry->declare_buffer(declared_.model, name, tensor);
-    declared_.buffers.push_back({name, tensor, values});
+    declared_.buffers.push_back({name, tensor, values, !is_persistent(tensor)});
   }
 
   TorchDeclaration& declared_;
   const TorchOptions& options_;
   std::optional<DType> type_;                   // None: each parameter keeps its own.
   std::optional<c10::ScalarType> buffer_type_;  // None: each follows its module's parameters.
+  std::int64_t longest_run_;
+  std::int64_t run_ = 0;  // The elements of the last unit outside.
   c10::Device device_;
   std::map<const TorchUnit*, std::size_t> units_;
   std::map<const c10::TensorImpl*, Known> known_;
@@ -190,9 +213,7 @@ class Declarer {
 TorchDeclaration::TorchDeclaration(torch::nn::Module& module, const TorchOptions& options,
                                    const Config& config, c10::Device device)
     : registry(std::make_unique<TorchRegistry>(module)) {
-  const bool mixed = mixes_types(module.parameters());
-  Declarer(*this, options, mixed ? std::nullopt : std::optional(config.dtype()),
-           buffer_type_of(config), device)
+  Declarer(*this, options, config, mixes_types(module.parameters()), device)
       .visit(module, "", std::nullopt);
 }
 

@@ -29,7 +29,7 @@ struct TorchDeclaration {
     at::Tensor tensor;
     /// What it is to hold: the same, unless it has to be cast, moved or made contiguous.
     at::Tensor values;
-    /// Whether it lies in a module whose parameters are all rank-local.
+    /// Whether it is not persistent, or lies in a module whose parameters are all rank-local.
     bool local = false;
   };
 

@@ -1,5 +1,6 @@
 #include "registry.hpp"
 
+#include <torch/csrc/autograd/variable.h>
 #include <torch/nn/module.h>
 
 #include <unordered_set>
@@ -8,6 +9,9 @@
 
 namespace zerort {
 namespace {
+
+/// A tensor's name in autograd, which LibTorch itself leaves empty.
+constexpr const char* kNonPersistent = "zerort.non_persistent";
 
 /// Expires when the module is destroyed, wherever that lives.
 std::weak_ptr<const void> life_of(torch::nn::Module& module) {
@@ -20,14 +24,22 @@ std::weak_ptr<const void> life_of(torch::nn::Module& module) {
 
 }  // namespace
 
+at::Tensor non_persistent(at::Tensor buffer) {
+  torch::autograd::impl::set_name(buffer, kNonPersistent);
+  return buffer;
+}
+
+bool is_persistent(const at::Tensor& buffer) { return buffer.name() != kNonPersistent; }
+
 TorchRegistry::TorchRegistry(torch::nn::Module& module) : module_(&module), life_(life_of(module)) {
   for (const auto& item : module.named_parameters()) parameters_[item.key()] = item.value();
 }
 
 void TorchRegistry::declare_buffer(Model& model, const std::string& name,
                                    const at::Tensor& tensor) {
-  if (buffers_.empty()) first_buffer_ = name;
   buffers_[name] = tensor;
+  if (!is_persistent(tensor)) return;
+  if (first_buffer_.empty()) first_buffer_ = name;
   model.add_buffer(name, [this, name] { return locate(name); });
 }
 
@@ -59,7 +71,8 @@ std::vector<std::string> TorchRegistry::compare() {
     latecomers.push_back(item.key());
   }
   for (const auto& item : buffers) {
-    if (!known.contains(item.value().unsafeGetTensorImpl())) latecomers.push_back(item.key());
+    if (known.contains(item.value().unsafeGetTensorImpl())) continue;
+    if (is_persistent(item.value())) latecomers.push_back(item.key());
   }
   return latecomers;
 }
@@ -74,8 +87,10 @@ View TorchRegistry::locate(const std::string& name) {
   check_dense_buffer(name, tensor);
   if (!tensor.is_contiguous()) tensor.set_data(tensor.variable_data().contiguous());
   const at::Tensor values = tensor.variable_data();
-  // What DType cannot name, such as a mask of bool, is kept as bytes.
-  return view_of(to_dtype(values.scalar_type()) ? values : at::atleast_1d(values).view(at::kByte));
+  // What DType cannot name, such as a mask of bool, is kept as bytes. So is int8, as the first
+  // release's checkpoints have it.
+  const bool named = to_dtype(values.scalar_type()) && values.scalar_type() != at::kChar;
+  return view_of(named ? values : at::atleast_1d(values).view(at::kByte));
 }
 
 std::string describe_latecomer(const std::string& name) {

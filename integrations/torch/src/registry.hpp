@@ -30,6 +30,8 @@ class TorchRegistry {
   std::string first_buffer_;
 };
 
+bool is_persistent(const at::Tensor& buffer);
+
 /// What to say of a name that TorchRegistry::compare() returns.
 std::string describe_latecomer(const std::string& name);
 

@@ -4,8 +4,10 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/StringUtil.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
+#include <map>
 #include <utility>
 
 #include "backward.hpp"
@@ -28,7 +30,7 @@ TorchState::Warn warnings_of(const EngineOptions& options) {
 
 void warn_of_declaration(const TorchDeclaration& declared, bool sharded,
                          const TorchState::Warn& warn) {
-  if (sharded && declared.units.size() == 1 && !declared.units[0].module) {
+  if (sharded && std::ranges::none_of(declared.units, &TorchDeclaration::Members::module)) {
     warn(
         "no submodule is a TorchUnit, so stage 3 keeps all weights gathered, and saves no memory "
         "over stage 2");
@@ -100,7 +102,7 @@ void TorchState::attach() {
       for (const std::size_t index : members.weights) {
         TorchWeight& weight = declared_.weights[index];
         weight.show(standing_[unit]);
-        if (!sharded || weight.frozen()) continue;
+        if (!sharded) continue;
         outside_.insert(&weight);
         engine_.expect_gradient(weight.handle(), 0);
       }
@@ -197,7 +199,9 @@ void TorchState::note_gradient(TorchWeight& weight) {
 }
 
 void TorchState::check_module() {
-  for (TorchWeight& weight : declared_.weights) weight.check_untouched();
+  for (TorchWeight& weight : declared_.weights) {
+    weight.check_untouched(engine_.frozen(weight.handle()));
+  }
   for (const std::string& name : declared_.registry->compare()) {
     if (latecomers_.insert(name).second) warn_(describe_latecomer(name));
   }
@@ -245,6 +249,20 @@ StepResult TorchState::step(StepOptions options) {
   const StepResult result = engine_.step(options);
   for (TorchWeight& weight : declared_.weights) weight.note_step(engine_.version(weight.handle()));
   return result;
+}
+
+void TorchState::set_frozen(const std::vector<at::Tensor>& parameters, bool frozen) {
+  std::map<const c10::TensorImpl*, Parameter> known;
+  for (const TorchWeight& weight : declared_.weights) {
+    known[weight.tensor().unsafeGetTensorImpl()] = weight.handle();
+  }
+  // A tensor from elsewhere gets an empty handle, which the engine refuses on every rank.
+  std::vector<Parameter> handles(parameters.size());
+  std::ranges::transform(parameters, handles.begin(), [&](const at::Tensor& tensor) {
+    return known[tensor.unsafeGetTensorImpl()];
+  });
+  frozen ? engine().freeze(handles) : engine().unfreeze(handles);
+  for (TorchWeight& weight : declared_.weights) weight.set_frozen(engine_.frozen(weight.handle()));
 }
 
 Engine& TorchState::engine() {

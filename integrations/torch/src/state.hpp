@@ -35,6 +35,7 @@ class TorchState : public std::enable_shared_from_this<TorchState> {
   TorchScope gather(std::optional<std::size_t> unit);
   void generate(const std::function<void()>& body);
   StepResult step(StepOptions options);
+  void set_frozen(const std::vector<at::Tensor>& parameters, bool frozen);
 
   Engine& engine();
   c10::Device device() const { return device_; }
@@ -46,7 +47,7 @@ class TorchState : public std::enable_shared_from_this<TorchState> {
   TorchDeclaration& declared() { return declared_; }
   TorchTape& tape() { return tape_; }
   std::optional<std::int64_t> micro_batch() const { return engine_.micro_batch(); }
-  /// Whether it trains at stage 3, and has no backward scope to wait for.
+  /// Whether at stage 3 it has no backward scope to wait for.
   bool is_outside(const TorchWeight& weight) const { return outside_.contains(&weight); }
   /// Collective. A scope that stays off the tape.
   std::shared_ptr<BoundScope> open(std::optional<std::size_t> unit, bool backward, Stream stream);

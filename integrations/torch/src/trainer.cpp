@@ -44,6 +44,14 @@ StepResult TorchTrainer::step(StepOptions options) { return state().step(options
 
 TorchScope TorchTrainer::gather_all() { return state().gather(std::nullopt); }
 
+void TorchTrainer::freeze(const std::vector<at::Tensor>& parameters) {
+  state().set_frozen(parameters, true);
+}
+
+void TorchTrainer::unfreeze(const std::vector<at::Tensor>& parameters) {
+  state().set_frozen(parameters, false);
+}
+
 Engine& TorchTrainer::engine() { return state().engine(); }
 
 Parameter TorchTrainer::parameter(const std::string& name) const { return state().parameter(name); }

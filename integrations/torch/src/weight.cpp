@@ -130,14 +130,15 @@ void TorchWeight::invalidate_graphs() {
   change_.reset();
 }
 
-void TorchWeight::check_untouched() {
+void TorchWeight::check_untouched(bool frozen_in_engine) {
   if (tensor_.storage().unsafeGetStorageImpl() != storage_.get()) {
     throw InputError("'" + name_ + "' no longer holds the engine's weights; move, cast or load a " +
                      "module before giving it to a TorchTrainer");
   }
-  if (tensor_.requires_grad() == frozen_) {
+  if (tensor_.requires_grad() == frozen_ || frozen_in_engine != frozen_) {
     throw InputError("'" + name_ + "' was " + (frozen_ ? "unfrozen" : "frozen") +
-                     " after its TorchTrainer was made; set requires_grad before making one");
+                     " after its TorchTrainer was made; call TorchTrainer::" +
+                     (frozen_ ? "unfreeze()" : "freeze()") + " for that");
   }
   if (std::exchange(tensor_version_, tensor_._version()) != tensor_._version()) {
     throw InputError("'" + name_ + "' was modified in place, which may have spoiled its master; " +

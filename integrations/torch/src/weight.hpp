@@ -25,6 +25,9 @@ class TorchWeight {
   const at::Tensor& tensor() const { return tensor_; }
   Parameter handle() const { return handle_; }
   bool frozen() const { return frozen_; }
+  void set_frozen(bool frozen) {
+    if (std::exchange(frozen_, frozen) != frozen) tensor_.set_requires_grad(!frozen);
+  }
 
   /// Drops the tensor's own values, which the engine has at `version`. Reading it is an error until
   /// show().
@@ -52,9 +55,9 @@ class TorchWeight {
   /// The oldest of the graph's custom functions that may have made such a use.
   std::optional<std::uint64_t> first_caller_in(const TorchGraph& graph) const;
 
-  /// Throws InputError if the program has written to the tensor, replaced it or changed
-  /// requires_grad.
-  void check_untouched();
+  /// Throws InputError if the program has written to the tensor, replaced it, or frozen or unfrozen
+  /// it in only one of LibTorch and the engine.
+  void check_untouched(bool frozen_in_engine);
 
  private:
   /// Whether the version is a new one.

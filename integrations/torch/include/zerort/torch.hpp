@@ -24,6 +24,9 @@ View view_of(const at::Tensor& tensor);
 /// Local. LibTorch's current stream on `device`.
 Stream current_stream(c10::Device device);
 
+/// Marks a buffer that checkpoints and exports leave out, like `persistent=False`, and returns it.
+at::Tensor non_persistent(at::Tensor buffer);
+
 /// Activation checkpointing: `function(input)`, keeping none of its activations. The backward pass
 /// runs it again, with the random state and the autocast that it had, so it must capture by value
 /// what does not last until then. At stage 3, all the units that it runs are then gathered at once.
@@ -114,6 +117,10 @@ class TorchTrainer {
   /// Collective at stage 3. Runs `body` with no gradients, and lets each rank's run the module as
   /// often as it likes. A rank that has finished, or thrown, gathers for the others until all have.
   void generate(const std::function<void()>& body);
+
+  /// Collective, between steps. Engine::freeze() and unfreeze(), which also set `requires_grad`.
+  void freeze(const std::vector<at::Tensor>& parameters);
+  void unfreeze(const std::vector<at::Tensor>& parameters);
 
   /// Local. For micro_batch(), checkpoints, the halves of a step and all else.
   Engine& engine();
