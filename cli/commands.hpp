@@ -57,7 +57,7 @@ struct PlanArguments {
   /// What a rank can send. With both empty, nothing is said of time.
   std::string host_link;
   std::string network_link;
-  double latency_microseconds = 5;
+  std::optional<std::string> latency;  ///< In microseconds.
   bool no_nvlink = false;
   bool json = false;
 };

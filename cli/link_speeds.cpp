@@ -27,11 +27,16 @@ double read_speed(std::string_view option, const std::string& text, bool needed)
 
 std::optional<LinkSpeeds> read_link_speeds(const PlanArguments& arguments) {
   constexpr double kMostMicroseconds = 1e6;
-  const double latency = arguments.latency_microseconds;
+  const std::string text = arguments.latency.value_or("5");
+  const double latency = cfg::parse_number(text).value_or(-1);
   if (!(latency >= 0 && latency <= kMostMicroseconds)) {
-    fail("--latency is {}; it must be from 0 to {} microseconds", latency, kMostMicroseconds);
+    fail("--latency is '{}'; it must be from 0 to {} microseconds", cfg::excerpt(text),
+         kMostMicroseconds);
   }
-  if (arguments.host_link.empty() && arguments.network_link.empty()) return std::nullopt;
+  if (arguments.host_link.empty() && arguments.network_link.empty()) {
+    if (arguments.latency) fail("--latency needs --host-link or --network-link");
+    return std::nullopt;
+  }
   const bool shares_host = arguments.ranks > 1 && arguments.ranks_per_host > 1;
   const bool spans_hosts = arguments.ranks > arguments.ranks_per_host;
   return LinkSpeeds{read_speed("--host-link", arguments.host_link, shares_host),

@@ -94,9 +94,8 @@ void add_plan(CLI::App& app) {
   command
       .add_option("--network-link", arguments->network_link, "Its speed to other hosts: 400Gbit/s")
       ->type_name("SPEED");
-  command
-      .add_option("--latency", arguments->latency_microseconds, "The network's, in microseconds")
-      ->capture_default_str();
+  command.add_option("--latency", arguments->latency, "The network's; by default 5")
+      ->type_name("MICROSECONDS");
   command.add_flag("--no-nvlink", arguments->no_nvlink, "The GPUs cannot map each other's memory");
   command.add_flag("--json", arguments->json, "Print the figures in bytes, as JSON");
   command.callback([arguments] { print_plan(*arguments); });

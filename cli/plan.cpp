@@ -117,6 +117,13 @@ struct Comparison {
     }
     print_communication(device);
     fmt::print("\n* is the config's stage. Activations are the model's own, and are left out.\n");
+    if (speeds) {
+      fmt::print("The time is a model, for {:g} GB/s within a host and {:g} GB/s between hosts.\n",
+                 speeds->within_hosts / 1e9, speeds->between_hosts / 1e9);
+    }
+    if (settings.tensor_parallel_size > 1) {
+      fmt::print("What the layers send for tensor parallelism is left out too.\n");
+    }
     if (memory && stages[chosen].peak_bytes > *memory && settings.state == StateKind::full)
       fmt::print("Compact state needs less: add --set zerort.state=compact to see.\n");
     if (device == DeviceKind::cpu) {

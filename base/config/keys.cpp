@@ -88,7 +88,7 @@ constexpr Row kEngineRows[] = {
              "What is sharded: nothing (0), optimizer state (1), gradients too (2), weights too (3)."),
     honoured("zero_optimization.reduce_bucket_size", kSize, "5e8",
              kZero<&ZeroSettings::reduce_bucket_size>,
-             "At most this many elements are reduced at once; the engine may pick fewer."),
+             "About the most elements that are reduced at once. The engine may pick fewer, but no fewer than 256 for each rank."),
     honoured("zero_optimization.overlap_comm", kFlag, "", kZero<&ZeroSettings::overlap_comm>,
              "Communicate while the caller computes. Left out, wherever that gains time: on a GPU, "
              "and between hosts."),

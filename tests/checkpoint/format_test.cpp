@@ -151,7 +151,7 @@ TEST_CASE("a sound file from another save is refused") {
 
 TEST_CASE("a sealed manifest that makes no sense is refused") {
   const auto [from, to, cause] = GENERATE(table<std::string, std::string, std::string>({
-      {R"("version": 1)", R"("version": 3)", "version 3, and this release of zerort reads"},
+      {R"("version": 1)", R"("version": 4)", "version 4, and this release of zerort reads"},
       {"zerort checkpoint", "other", "format must be"},
       {R"("skipped_steps": 0)", R"("skipped_steps": 1)", "more than steps"},
       {"[1,4,2]", "[1,3,3]", "do not join up"},

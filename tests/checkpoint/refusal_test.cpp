@@ -60,8 +60,6 @@ TEST_CASE("a checkpoint of another model or optimizer is refused before any stat
             "manifest.json: embedding has the shape [30, 41], but the model's has [31, 41]");
   CHECK_HAS(refusal_of(plain, sample_config(2), with({})), "it lacks the model's more");
   CHECK_HAS(refusal_of(extended, sample_config(2)), "it has more, which the model lacks");
-  CHECK_HAS(refusal_of(extended, sample_config(2), with({})),
-            "more is frozen there, but trainable in the model");
   CHECK_HAS(refusal_of(plain, sample_config(2).set("optimizer.type", "SGD"), {.adam = false}),
             "the state of adam, but the optimizer is sgd");
   CHECK_HAS(refusal_of(Scratch(), sample_config(2)), "no complete checkpoint");

@@ -86,7 +86,8 @@ TEST_CASE("plan refuses a link's speed that is wrong or missing, and names it") 
     CHECK_HAS(error({"--network-link", "1GB/s", "--host-link", speed}), "--host-link is '");
   }
   CHECK_HAS(error({"--host-link", "450GB/s"}), "also needs --network-link");
-  CHECK_HAS(error({"--latency", "nan"}), "--latency");
+  CHECK_HAS(error({"--latency", "nan"}), "--latency is 'nan'");
+  CHECK_HAS(error({"--latency", "50"}), "--latency needs");
 }
 
 TEST_CASE("plan counts a host's one copy of the weights on the CPU") {

@@ -119,9 +119,9 @@ TEST_CASE("a module that cannot be trained is refused, and left as it was") {
   const auto refusal = [&](const Recipe& recipe = {.type = "bf16"}) {
     return error_of<InputError>([&] { (void)recipe.trainer(lone_rank(), net); });
   };
-  SECTION("an integer parameter") {
-    net.last->register_parameter("counts", at::zeros({2}, at::kLong), false);
-    CHECK_HAS(refusal(), "'last.counts' has the type Long");
+  SECTION("a parameter of a type that the engine lacks") {
+    net.last->register_parameter("counts", at::zeros({2}, at::kShort), false);
+    CHECK_HAS(refusal(), "'last.counts' has the type Short");
   }
   SECTION("FP64 among other types") {
     net.last->register_parameter("wide", at::zeros({2}, at::kDouble));
