@@ -64,8 +64,18 @@ struct PlanArguments {
 
 void print_plan(const PlanArguments& arguments);
 
-/// Runs `command` as `ranks` processes on this host. Returns the exit status of the first to fail
+struct LaunchArguments {
+  /// On this host. Every host has as many.
+  int ranks = 1;
+  /// Under srun, its tasks by default. Otherwise one.
+  std::optional<int> hosts;
+  std::optional<int> host_number;
+  std::optional<std::string> master_address;
+  std::optional<int> master_port;
+};
+
+/// Runs `command` as this host's processes of a job. Returns the exit status of the first to fail
 /// (128 plus the signal, if one killed it), or 0. Throws InputError if it cannot be run.
-int launch(int ranks, const std::vector<std::string>& command);
+int launch(const LaunchArguments& arguments, const std::vector<std::string>& command);
 
 }  // namespace zerort::cli

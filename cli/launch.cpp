@@ -17,6 +17,7 @@
 #include "comm/transports/shm/lifeline.hpp"
 #include "comm/transports/shm/segment.hpp"
 #include "comm/transports/stopwatch.hpp"
+#include "comm/world/environment.hpp"
 #include "comm/world/launch_variables.hpp"
 
 namespace zerort::cli {
@@ -26,12 +27,35 @@ namespace {
 /// between SIGTERM and SIGKILL.
 constexpr std::chrono::seconds kGrace{2};
 
-/// A job's processes, from their start to the last one's end.
+/// This launcher's place among the job's launchers.
+Placement place_host(const LaunchArguments& arguments) {
+  // `--nnodes 1` lets each of srun's tasks run a job of its own.
+  const std::optional<Placement> task = arguments.hosts == 1 ? std::nullopt : placement_by_slurm();
+  Placement host = task.value_or(Placement{.meeting = {"", kDefaultMeetingPort}});
+  if (!arguments.host_number && arguments.hosts.value_or(host.size) != host.size) {
+    fail("--nnodes is {}, so --node-rank must say which host this is", *arguments.hosts);
+  }
+  host.size = arguments.hosts.value_or(host.size);
+  host.rank = arguments.host_number.value_or(host.rank);
+  host.meeting = {arguments.master_address.value_or(host.meeting.host),
+                  arguments.master_port.value_or(host.meeting.port)};
+  if (host.rank >= host.size) fail("--node-rank is {}, but --nnodes is {}", host.rank, host.size);
+  if (host.size > 1 && host.meeting.host.empty()) {
+    fail("--nnodes is {}, so --master-addr must name host 0", host.size);
+  }
+  return host;
+}
+
+/// A job's processes on this host, from their start to the last one's end. They are counted from 0
+/// here, and named by their rank in the job.
 class Processes {
  public:
-  explicit Processes(int ranks)
-      : segment_(Segment::create(ranks)), address_(format_address(segment_->address())) {
+  Processes(int ranks, Placement host)
+      : host_(std::move(host)),
+        segment_(Segment::create(ranks)),
+        address_(format_address(segment_->address())) {
     hold_lifeline(*segment_);
+    for (int rank = 0; rank < ranks; ++rank) segment_->member(rank).job_rank = job_rank(rank);
     sigemptyset(&awaited_);
     for (const int number : {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) {
       sigaddset(&awaited_, number);
@@ -82,14 +106,20 @@ class Processes {
   }
 
  private:
+  int job_rank(int rank) const { return host_.rank * segment_->members() + rank; }
+
   /// Returns only if it fails.
   void become_rank(int rank, pid_t launcher, const std::vector<std::string>& command) const {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != launcher) return;
     sigprocmask(SIG_SETMASK, &original_mask_, nullptr);
     fcntl(segment_->descriptor(), F_SETFD, 0);
-    setenv(kRankVariable, std::to_string(rank).c_str(), 1);
-    setenv(kSizeVariable, std::to_string(segment_->members()).c_str(), 1);
+    setenv(kRankVariable, std::to_string(job_rank(rank)).c_str(), 1);
+    setenv(kSizeVariable, std::to_string(host_.size * segment_->members()).c_str(), 1);
+    if (host_.size > 1) {
+      setenv(kMeetingVariable, host_.meeting.text().c_str(), 0);
+      setenv(kJobVariable, host_.job.c_str(), 1);
+    }
     setenv(kSegmentVariable, address_.c_str(), 1);
     std::vector<char*> arguments(command.size() + 1);
     std::transform(command.begin(), command.end(), arguments.begin(),
@@ -120,7 +150,7 @@ class Processes {
     const std::string how =
         WIFSIGNALED(status) ? fmt::format("was ended by a signal ({})", strsignal(WTERMSIG(status)))
                             : fmt::format("exited with status {}", code);
-    fmt::print(stderr, "zerort launch: rank {} {}\n", rank, how);
+    fmt::print(stderr, "zerort launch: rank {} {}\n", job_rank(rank), how);
   }
 
   void end_stragglers() {
@@ -143,6 +173,7 @@ class Processes {
     }
   }
 
+  Placement host_;
   std::shared_ptr<Segment> segment_;
   std::string address_;
   sigset_t awaited_{};
@@ -157,10 +188,10 @@ class Processes {
 
 }  // namespace
 
-int launch(int ranks, const std::vector<std::string>& command) {
+int launch(const LaunchArguments& arguments, const std::vector<std::string>& command) {
   if (command.empty()) fail("launch needs a program to run");
-  Processes job(ranks);
-  for (int rank = 0; rank < ranks; ++rank) job.start(rank, command);
+  Processes job(arguments.ranks, place_host(arguments));
+  for (int rank = 0; rank < arguments.ranks; ++rank) job.start(rank, command);
   return job.wait();
 }
 

@@ -31,7 +31,8 @@ std::vector<std::string> take_program(std::vector<std::string>& words) {
   if (words.empty() || words[0] != "launch") return {};
   auto word = words.begin() + 1;
   while (word != words.end() && word->starts_with('-') && *word != "--") {
-    const bool takes_value = *word == "-n" || *word == "--ranks";
+    const bool takes_value = *word == "-n" || (word->starts_with("--") && *word != "--help" &&
+                                               word->find('=') == std::string::npos);
     if (++word != words.end() && takes_value) ++word;
   }
   std::vector<std::string> program(word + (word != words.end() && *word == "--"), words.end());
@@ -40,15 +41,30 @@ std::vector<std::string> take_program(std::vector<std::string>& words) {
 }
 
 void add_launch(CLI::App& app, const std::vector<std::string>& program, int& status) {
-  const auto ranks = std::make_shared<int>();
+  const auto arguments = std::make_shared<LaunchArguments>();
   CLI::App& command = *app.add_subcommand("launch", "Run a program as N ranks on this host");
-  command.footer("The options are followed by PROGRAM [ARG...], which is passed on untouched.");
-  command.add_option("-n,--ranks", *ranks, "The number of ranks")
+  command.footer(
+      "The options are followed by PROGRAM [ARG...], which is passed on untouched.\n"
+      "For several hosts, run this on each. Under srun, Slurm gives all the options but -n.");
+  // torchrun takes both spellings, and scripts have both.
+  command
+      .add_option("-n,--ranks,--nproc-per-node,--nproc_per_node", arguments->ranks,
+                  "The number of ranks on each host")
       ->required()
       ->check(CLI::Range(1, INT_MAX));
-  command.callback([ranks, &program, &status] {
+  command.add_option("--nnodes", arguments->hosts, "The number of hosts")
+      ->check(CLI::Range(1, 1 << 16));
+  command.add_option("--node-rank,--node_rank", arguments->host_number, "This host's, from 0")
+      ->check(CLI::Range(0, INT_MAX));
+  command.add_option("--master-addr,--master_addr", arguments->master_address,
+                     "The name or address of host 0");
+  command
+      .add_option("--master-port,--master_port", arguments->master_port,
+                  "A free port there; by default 29500")
+      ->check(CLI::Range(1, 65535));
+  command.callback([arguments, &program, &status] {
     if (program.empty()) fail("no program to launch: zerort launch -n N PROGRAM [ARG...]");
-    status = launch(*ranks, program);
+    status = launch(*arguments, program);
   });
 }
 

@@ -1,4 +1,4 @@
-# The transport between hosts, or a stand-in that says that it was not built.
+# The network for jobs that MPI starts, or a stand-in that says that it was not built.
 set(ZERORT_MPI AUTO CACHE STRING "Build the MPI transport: AUTO (if MPI is found), ON or OFF")
 set_property(CACHE ZERORT_MPI PROPERTY STRINGS AUTO ON OFF)
 

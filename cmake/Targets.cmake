@@ -14,11 +14,11 @@ function(zerort_set_options target)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${options}>")
 endfunction()
 
-# The object library zerort_<layer>, from the folder's sources. Those under cuda/ and mpi/ are left
-# to Cuda.cmake and Mpi.cmake, which add either the real ones or a stand-in that says "not built".
+# The object library zerort_<layer>, from the folder's sources. Those under cuda/, mpi/ and
+# libfabric/ are left to the file of that name, which adds them or a stand-in that says "not built".
 function(zerort_add_layer layer)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} ${layer}/*.cpp)
-  list(FILTER sources EXCLUDE REGEX "/(cuda|mpi)/")
+  list(FILTER sources EXCLUDE REGEX "/(cuda|mpi|libfabric)/")
   set(target zerort_${layer})
   add_library(${target} OBJECT ${sources})
   zerort_set_options(${target})

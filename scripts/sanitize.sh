@@ -8,7 +8,7 @@ shift
 build=build-${sanitizers%%,*}
 cmake -S . -B "$build" -G Ninja -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
   -DZERORT_SANITIZE="$sanitizers" -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-Og -g1" \
-  -DZERORT_CUDA=OFF -DZERORT_MPI=OFF -DZERORT_TORCH=OFF >/dev/null
+  -DZERORT_CUDA=OFF -DZERORT_MPI=OFF -DZERORT_LIBFABRIC=OFF -DZERORT_TORCH=OFF >/dev/null
 cmake --build "$build" --parallel "$(nproc)" --target "${@/%/_tests}"
 left_out='MPI|on 64 ranks'
 # ThreadSanitizer sees within one process only, and the simulated GPU has a single lock.

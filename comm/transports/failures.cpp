@@ -17,6 +17,11 @@ std::string died_in(std::string_view operation, const Suspect& suspect) {
                      quote_error(suspect));
 }
 
+std::string lost_in(std::string_view operation, const Suspect& suspect, std::string_view reason) {
+  return fmt::format("rank {} died or was cut off ({}) while others waited for it in {}{}",
+                     suspect.rank, reason, operation, quote_error(suspect));
+}
+
 std::string left_during(std::string_view operation, const Suspect& suspect) {
   return fmt::format("rank {} left while others waited for it in {}{}", suspect.rank, operation,
                      quote_error(suspect));

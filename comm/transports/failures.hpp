@@ -14,6 +14,8 @@ struct Suspect {
 };
 
 std::string died_in(std::string_view operation, const Suspect& suspect);
+/// It died or was cut off. From another host, the two cannot be told apart.
+std::string lost_in(std::string_view operation, const Suspect& suspect, std::string_view reason);
 std::string left_during(std::string_view operation, const Suspect& suspect);
 std::string late_for(std::string_view operation, std::span<const Suspect> suspects, double seconds);
 std::string out_of_step(const Suspect& first, std::string_view first_operation,

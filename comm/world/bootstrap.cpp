@@ -1,38 +1,68 @@
 // The ways to join a job.
-#include <charconv>
-#include <cstdlib>
-#include <cstring>
 #include <exception>
 #include <thread>
 
 #include "base/fail.hpp"
 #include "comm/consensus.hpp"
+#include "comm/transports/libfabric/libfabric_network.hpp"
 #include "comm/transports/mpi/join.hpp"
+#include "comm/transports/network/network_transport.hpp"
 #include "comm/transports/shm/lifeline.hpp"
 #include "comm/transports/shm/rendezvous.hpp"
 #include "comm/transports/shm/shm_transport.hpp"
+#include "comm/world/environment.hpp"
 #include "comm/world/launch_variables.hpp"
+#include "comm/world/meeting/meeting.hpp"
 #include "comm/world/world_state.hpp"
 
 namespace zerort {
 namespace {
 
-std::optional<int> number_in(const char* variable) {
-  const char* text = std::getenv(variable);
-  if (text == nullptr) return std::nullopt;
-  const char* end = text + std::strlen(text);
-  int value = 0;
-  const auto [stop, error] = std::from_chars(text, end, value);
-  if (error != std::errc{} || stop != end || value < 0) {
-    fail("the environment has {}={}; it must be a whole number", variable, text);
+/// The last number changes with what ranks send each other.
+constexpr const char* kMeetingVersion = ZERORT_VERSION " (protocol 1)";
+
+Seconds joining_timeout() {
+  const std::optional<int> seconds = number_in("ZERORT_MEETING_TIMEOUT");
+  if (seconds == 0) fail("ZERORT_MEETING_TIMEOUT is 0; it must be 1 second or more");
+  return seconds ? Seconds(*seconds) : kDefaultTimeout;
+}
+
+World join_hosts(const Rendezvous& rendezvous, const std::string& ip_address) {
+  if (!rendezvous.first_on_another_host()) return WorldState::wrap(rendezvous.join_host());
+  return WorldState::wrap(NetworkTransport::join(libfabric_network(rendezvous, ip_address),
+                                                 rendezvous, joining_timeout()));
+}
+
+MeetingTerms meeting_terms(const Placement& placement) {
+  MeetingTerms terms{placement.meeting,       placement.at_store, placement.job,
+                     text_in("ZERORT_TOKEN"), joining_timeout(),  kMeetingVersion};
+  if (const std::string chosen = text_in(kMeetingVariable); !chosen.empty()) {
+    const std::optional<HostPort> place = HostPort::parse(chosen);
+    if (!place) fail("the environment has {}={}; it must be HOST:PORT", kMeetingVariable, chosen);
+    terms.place = *place;
+    terms.at_store = false;
   }
-  return value;
+  if (terms.place.host.empty()) {
+    fail<CommunicationError>("the job has {} ranks, but MASTER_ADDR does not say where they meet",
+                             placement.size);
+  }
+  return terms;
+}
+
+/// `segment` is the launcher's, if it has made one.
+World join_placed(const Placement& placement, std::shared_ptr<Segment> segment = {}) {
+  if (placement.size == 1) return WorldState::wrap(ShmTransport::join(Segment::create(1), 0, 0, 0));
+  const Meeting meeting(meeting_terms(placement), placement.rank, placement.size);
+  const World::AllGather all_gather = [&](auto mine, auto all) { meeting.all_gather(mine, all); };
+  return join_hosts(
+      {placement.rank, placement.size, all_gather, placement.local_rank, std::move(segment)},
+      meeting.ip_address());
 }
 
 World join_launched(int size) {
   const std::optional<int> rank = number_in(kRankVariable);
-  const char* where = std::getenv(kSegmentVariable);
-  if (!rank || where == nullptr) {
+  const std::string where = text_in(kSegmentVariable);
+  if (!rank || where.empty()) {
     fail<CommunicationError>("{} is {}, but {} is not set; start the ranks with `zerort launch`",
                              kSizeVariable, size, rank ? kSegmentVariable : kRankVariable);
   }
@@ -43,12 +73,29 @@ World join_launched(int size) {
         kSegmentVariable, where);
   }
   std::shared_ptr<Segment> segment = Segment::open(*address);
-  if (size != segment->members() || *rank >= size) {
+  const int here = segment->members();
+  const bool spans_hosts = size % here == 0 && size > here && !text_in(kMeetingVariable).empty();
+  if ((size != here && !spans_hosts) || *rank >= size) {
     fail<CommunicationError>("the environment says rank {} of {}, but the job has {} ranks", *rank,
-                             size, segment->members());
+                             size, here);
   }
   tie_to_lifeline(*segment, address->process);
-  return WorldState::wrap(ShmTransport::join(std::move(segment), *rank, *rank));
+  if (spans_hosts) {
+    return join_placed({*rank, size, *rank % here, text_in(kJobVariable)}, std::move(segment));
+  }
+  return WorldState::wrap(ShmTransport::join(std::move(segment), *rank, *rank, *rank));
+}
+
+/// The variable by which MPI's launcher has announced several ranks, or null.
+const char* mpi_size_variable() {
+  if (number_in("OMPI_COMM_WORLD_SIZE") > 1) return "OMPI_COMM_WORLD_SIZE";
+  const std::optional<int> size = number_in("PMI_SIZE");
+  const std::optional<int> tasks = number_in("SLURM_STEP_NUM_TASKS");
+  if (size > 1 && size != tasks) return "PMI_SIZE";
+  // srun's --mpi may name a protocol that this MPI lacks, so it is used only as the last resort.
+  const bool offers_mpi = tasks > 1 && (size || number_in("PMIX_RANK"));
+  return offers_mpi && built_with_mpi() && !built_with_libfabric() ? "SLURM_STEP_NUM_TASKS"
+                                                                   : nullptr;
 }
 
 /// The error that caused the others, rather than one that only reports a peer's.
@@ -68,33 +115,25 @@ std::exception_ptr root_cause(const std::vector<std::exception_ptr>& errors) {
 
 }  // namespace
 
+// Launchers nest, and the innermost counts.
 World World::from_environment() {
   if (const std::optional<int> size = number_in(kSizeVariable)) return join_launched(*size);
-  for (const char* variable : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (const int size = number_in(variable).value_or(1); size > 1) {
-      return WorldState::wrap(join_mpi_job(variable, size));
-    }
+  const bool under_torchrun = !text_in("TORCHELASTIC_RUN_ID").empty();
+  if (const char* variable = under_torchrun ? nullptr : mpi_size_variable()) {
+    return WorldState::wrap(join_mpi_job(variable, *number_in(variable)));
   }
+  if (const std::optional<Placement> placed = placement_by_variables()) return join_placed(*placed);
+  if (const std::optional<Placement> task = placement_by_slurm()) return join_placed(*task);
   if (const int size = number_in("WORLD_SIZE").value_or(1); size > 1) {
-    fail<CommunicationError>(
-        "WORLD_SIZE is {}, but zerort cannot reach those ranks; start them with `zerort launch`, "
-        "mpirun or srun, or use World::from_callback()",
-        size);
+    fail<CommunicationError>("WORLD_SIZE is {}, but RANK is not set", size);
   }
-  return WorldState::wrap(ShmTransport::join(Segment::create(1), 0, 0));
+  return join_placed({});
 }
 
 World World::from_callback(int rank, int size, const AllGather& all_gather) {
   if (rank < 0 || rank >= size) fail("from_callback() was given rank {} of {}", rank, size);
   if (!all_gather) fail("from_callback() was given no all-gather");
-  const Rendezvous rendezvous(rank, size, all_gather);
-  if (const std::optional<int> stranger = rendezvous.first_on_another_host()) {
-    fail<CommunicationError>(
-        "ranks 0 and {} are on different hosts, but a callback joins the ranks of one host only; "
-        "several hosts need MPI",
-        *stranger);
-  }
-  return WorldState::wrap(rendezvous.join_host());
+  return join_hosts({rank, size, all_gather}, {});
 }
 
 void World::run_threads(int size, const std::function<void(World&)>& body) {
@@ -103,7 +142,7 @@ void World::run_threads(int size, const std::function<void(World&)>& body) {
   const auto run_rank = [&](int rank) {
     std::optional<World> world;
     try {
-      world = WorldState::wrap(ShmTransport::join(segment, rank, rank));
+      world = WorldState::wrap(ShmTransport::join(segment, rank, rank, rank));
       body(*world);
     } catch (...) {
       errors[rank] = std::current_exception();

@@ -15,6 +15,9 @@ inline constexpr const char* kRankVariable = "ZERORT_RANK";
 inline constexpr const char* kSizeVariable = "ZERORT_WORLD_SIZE";
 /// Where the launcher holds the job's Segment open, as format_address() writes it.
 inline constexpr const char* kSegmentVariable = "ZERORT_SEGMENT";
+/// HOST:PORT, for a job on several hosts. A user may set it too, under any launcher.
+inline constexpr const char* kMeetingVariable = "ZERORT_MEETING";
+inline constexpr const char* kJobVariable = "ZERORT_JOB";
 
 inline std::string format_address(const Segment::Address& address) {
   return fmt::format("{}:{}:{}:{}", address.process, address.descriptor, address.device,

@@ -97,6 +97,8 @@ void end_mpi(int status, void* argument) {
 
 }  // namespace
 
+bool built_with_mpi() { return true; }
+
 std::shared_ptr<Transport> join_mpi_job(std::string_view variable, int size) {
   if (mpi_has_ended()) fail("the job cannot be joined once MPI has been finalised");
   int started = 0;

@@ -7,6 +7,7 @@
 #include <optional>
 #include <set>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "comm/transport.hpp"
@@ -20,8 +21,14 @@ struct Address {
   int tag;
 };
 
+/// A rank that can no longer be reached, and the network's reason.
+struct Loss {
+  int rank;
+  std::string reason;
+};
+
 /// Sends and receives in progress. A network may be unable to take one back, so they use only the
-/// memory that this was opened with, which is never freed if it is dropped unfinished.
+/// memory that this was opened with, which stays for as long as the network may use it.
 class Transfers {
  public:
   virtual ~Transfers() = default;
@@ -33,6 +40,8 @@ class Transfers {
   virtual bool test() = 0;
   /// The ranks whose messages have yet to come or go.
   virtual std::set<int> awaited() const = 0;
+  /// One of those, if it is known to be lost. Where the launcher ends such a job, none ever is.
+  virtual std::optional<Loss> find_loss(Seconds /*waited*/) { return std::nullopt; }
 
   /// Every few milliseconds it calls `watch` with a Stopwatch's time so far, and gives up if that
   /// returns false.

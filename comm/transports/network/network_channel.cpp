@@ -104,11 +104,14 @@ void NetworkChannel::look_for_farewell() const {
   }
 }
 
-void NetworkChannel::look_for_trouble(const Transfers& transfers, Seconds waited) const {
+void NetworkChannel::look_for_trouble(Transfers& transfers, Seconds waited) const {
   if (cancelled_ && !committed_) fail<CommunicationError>("{} was cancelled", *tag_);
   look_for_farewell();
   if (const std::optional<std::string> death = host_.find_dead(*tag_)) {
     throw CommunicationError(*death);
+  }
+  if (const std::optional<Loss> loss = transfers.find_loss(waited)) {
+    throw CommunicationError(lost_in(*tag_, group_.endpoint->suspect(loss->rank), loss->reason));
   }
   if (waited < timeout) return;
   std::vector<Suspect> late;
@@ -117,7 +120,19 @@ void NetworkChannel::look_for_trouble(const Transfers& transfers, Seconds waited
     fail<CommunicationError>("the network did not finish {} within {:g} s (zerort.timeout_seconds)",
                              *tag_, timeout.count());
   }
-  throw CommunicationError(late_for(*tag_, late, timeout.count()));
+  throw CommunicationError(late_for(*tag_, late, timeout.count()) +
+                           (is_whole_host(transfers.awaited())
+                                ? "; a whole host is silent, so it or its link may be down"
+                                : ""));
+}
+
+/// Whether they include all the members on some host.
+bool NetworkChannel::is_whole_host(const std::set<int>& job_ranks) const {
+  std::set<int> silent(group_.hosts.begin(), group_.hosts.end());
+  for (int rank = 0; rank < size(); ++rank) {
+    if (!job_ranks.contains(group_.members[rank].rank)) silent.erase(group_.hosts[rank]);
+  }
+  return !silent.empty();
 }
 
 std::string NetworkChannel::departure_of(int job_rank) const {

@@ -70,7 +70,8 @@ class NetworkChannel {
   void meet(std::uint64_t signature);
   void confirm_meeting();
   void look_for_farewell() const;
-  void look_for_trouble(const Transfers& transfers, Seconds waited) const;
+  void look_for_trouble(Transfers& transfers, Seconds waited) const;
+  bool is_whole_host(const std::set<int>& job_ranks) const;
   const Address& address() const { return group_.members[group_.rank]; }
   std::string departure_of(int job_rank) const;
   Suspect suspect(int rank) const { return group_.endpoint->suspect(group_.members[rank].rank); }

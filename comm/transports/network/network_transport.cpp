@@ -41,14 +41,16 @@ std::vector<Load> loads_of(std::span<const ReducePiece> pieces, const Round& rou
 }  // namespace
 
 std::shared_ptr<Transport> NetworkTransport::join(std::shared_ptr<Network> network,
-                                                  const Rendezvous& rendezvous) {
+                                                  const Rendezvous& rendezvous, Seconds timeout) {
   const auto endpoint = std::make_shared<Endpoint>(std::move(network), rendezvous.rank(),
                                                    std::ssize(rendezvous.hosts()));
   NetworkGroup group{endpoint, rendezvous.rank(), rendezvous.gather(endpoint->new_address()),
                      rendezvous.hosts()};
   auto transport = make_process_local<NetworkTransport>(std::move(group), rendezvous.join_host());
+  transport->set_timeout(timeout);
   // This connects every pair, so that a notice can later go out without waiting.
   transport->barrier("the start of the job");
+  transport->set_timeout(kDefaultTimeout);
   return transport;
 }
 

@@ -35,7 +35,7 @@ constexpr long kParkingCalls[] = {
 /// Whether any thread of this process computes, reads, writes or sleeps for a set time, apart from
 /// those in meetings. One that cannot be inspected counts too.
 bool any_thread_at_work(const Segment& segment) {
-  const pid_t process = getpid();
+  const std::uint64_t process = process_identity();
   std::set<std::string> in_meetings;
   for (int index = 0; index < segment.members(); ++index) {
     const Member& member = segment.member(index);

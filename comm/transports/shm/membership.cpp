@@ -17,8 +17,8 @@ struct PerHostHeader {
 
 }  // namespace
 
-Membership::Membership(std::shared_ptr<Segment> segment, int index, int job_rank)
-    : segment_(std::move(segment)), index_(index) {
+Membership::Membership(std::shared_ptr<Segment> segment, int index, int job_rank, int local_rank)
+    : segment_(std::move(segment)), index_(index), local_rank_(local_rank) {
   segment_->claim(index_);
   self().job_rank = job_rank;
   sched_getaffinity(0, sizeof self().cores, &self().cores);

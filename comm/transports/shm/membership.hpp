@@ -15,11 +15,13 @@ namespace zerort {
 /// transport and buffer that refers to this is gone.
 class Membership : public std::enable_shared_from_this<Membership> {
  public:
-  Membership(std::shared_ptr<Segment> segment, int index, int job_rank);
+  Membership(std::shared_ptr<Segment> segment, int index, int job_rank, int local_rank);
   ~Membership();
 
   Segment& segment() const { return *segment_; }
   int index() const { return index_; }
+  /// The same, unless the machine has ranks that cannot share memory.
+  int local_rank() const { return local_rank_; }
   Member& self() const { return segment_->member(index_); }
   const Origin& origin() const { return origin_; }
   DeadlockDetector& deadlocks() { return deadlocks_; }
@@ -39,6 +41,7 @@ class Membership : public std::enable_shared_from_this<Membership> {
 
   std::shared_ptr<Segment> segment_;
   int index_;
+  int local_rank_;
   Origin origin_;
   DeadlockDetector deadlocks_{*segment_, index_};
   std::mutex mutex_;

@@ -1,8 +1,6 @@
 #include "comm/transports/shm/rendezvous.hpp"
 
-#include <sys/stat.h>
 #include <sys/utsname.h>
-#include <unistd.h>
 #include <xxhash.h>
 
 #include <algorithm>
@@ -12,58 +10,47 @@
 #include <map>
 
 #include "base/fail.hpp"
+#include "comm/transports/shm/descriptor_inbox.hpp"
 
 namespace zerort {
 namespace {
 
-std::uint64_t inode_of(const std::string& path) {
-  struct stat status{};
-  return stat(path.c_str(), &status) == 0 ? status.st_ino : 0;
-}
-
-/// Equal for processes that can open each other's descriptors, and are meant to be one host.
-std::uint64_t host_identity() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  std::string identity = fmt::format("{} {} {} ", boot, inode_of("/proc/self/ns/pid"), geteuid());
-  if (const char* name = std::getenv(kHostVariable)) {
-    identity += name;
-  } else {
-    // Machines cloned from one snapshot differ in name only.
-    utsname system{};
-    uname(&system);
-    identity += fmt::format("{} {}", system.nodename, inode_of("/proc/self/ns/net"));
-  }
+std::uint64_t machine_identity() {
+  std::string identity;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> identity;
+  // Machines cloned from one snapshot differ in name only.
+  utsname system{};
+  uname(&system);
+  const char* name = std::getenv(kHostVariable);
+  identity += name != nullptr ? name : system.nodename;
   return XXH3_64bits(identity.data(), identity.size());
-}
-
-std::shared_ptr<Segment> open_segment(const Segment::Address& address, int holder) {
-  try {
-    return Segment::open(address);
-  } catch (const CommunicationError& error) {
-    fail<CommunicationError>(
-        "{}; if it cannot share memory with rank {}, give the two different values of {}",
-        error.what(), holder, kHostVariable);
-  }
 }
 
 }  // namespace
 
-Rendezvous::Rendezvous(int rank, int size, const World::AllGather& all_gather)
-    : rank_(rank), size_(size), all_gather_(all_gather) {
+Rendezvous::Rendezvous(int rank, int size, const World::AllGather& all_gather,
+                       std::optional<int> local_rank, std::shared_ptr<Segment> segment)
+    : rank_(rank), size_(size), all_gather_(all_gather), launchers_segment_(std::move(segment)) {
   struct Card {
-    std::uint64_t host;
+    std::uint64_t machine;
+    /// Equal for those of its ranks that can pass each other a descriptor, or have one launcher.
+    std::uint64_t reach;
     int rank;
     int size;
   };
-  std::map<std::uint64_t, int> numbers;
-  for (const Card& card : gather(Card{host_identity(), rank, size})) {
+  const Card mine = launchers_segment_
+                        ? Card{0, static_cast<std::uint64_t>(rank - *local_rank), rank, size}
+                        : Card{machine_identity(), namespace_identity("net"), rank, size};
+  std::map<std::pair<std::uint64_t, std::uint64_t>, int> numbers;
+  for (const Card& card : gather(mine)) {
     if (card.rank != std::ssize(hosts_) || card.size != size) {
       fail("the all-gather put rank {} of {} where rank {} of {} belongs", card.rank, card.size,
            hosts_.size(), size);
     }
-    hosts_.push_back(numbers.try_emplace(card.host, numbers.size()).first->second);
+    hosts_.push_back(numbers.try_emplace({card.machine, card.reach}, numbers.size()).first->second);
+    if (card.machine == mine.machine && card.rank < rank) ++local_rank_;
   }
+  local_rank_ = local_rank.value_or(local_rank_);
 }
 
 std::optional<int> Rendezvous::first_on_another_host() const {
@@ -73,32 +60,63 @@ std::optional<int> Rendezvous::first_on_another_host() const {
 }
 
 std::shared_ptr<ShmTransport> Rendezvous::join_host() const {
-  const int host = hosts_[rank_];
-  const auto first = static_cast<int>(std::ranges::find(hosts_, host) - hosts_.begin());
-  const auto index = static_cast<int>(std::count(hosts_.begin(), hosts_.begin() + rank_, host));
-  std::shared_ptr<Segment> segment;
+  std::vector<int> residents;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (hosts_[rank] == hosts_[rank_]) residents.push_back(rank);
+  }
+  const auto index = static_cast<int>(std::ranges::find(residents, rank_) - residents.begin());
+  return ShmTransport::join(share_segment(residents), index, rank_, local_rank_);
+}
+
+/// The first of a host's ranks makes it, and sends it to the others. Those that have a launcher's
+/// only keep step, since other hosts may have been started in another way.
+std::shared_ptr<Segment> Rendezvous::share_segment(const std::vector<int>& residents) const {
+  struct Offer {
+    Segment::Address segment;
+    DescriptorInbox::Name inbox;
+  };
+  std::shared_ptr<Segment> segment = launchers_segment_;
+  const bool makes_it = !segment && rank_ == residents[0];
+  std::optional<DescriptorInbox> inbox;
   together([&] {
-    if (index == 0) segment = Segment::create(static_cast<int>(std::ranges::count(hosts_, host)));
+    if (makes_it) segment = Segment::create(static_cast<int>(residents.size()));
+    if (!segment) inbox.emplace();
   });
-  const Segment::Address address = gather(segment ? segment->address() : Segment::Address{})[first];
+  const std::vector<Offer> offers =
+      gather(inbox ? Offer{.inbox = inbox->name()} : Offer{.segment = segment->address()});
   together([&] {
-    if (index != 0) segment = open_segment(address, first);
+    for (std::size_t i = 1; makes_it && i < residents.size(); ++i) {
+      try {
+        DescriptorInbox::send(segment->descriptor(), offers[residents[i]].inbox);
+      } catch (const CommunicationError& error) {
+        fail<CommunicationError>(
+            "{}; if it cannot share memory with rank {}, give the two different values of {}",
+            error.what(), residents[i], kHostVariable);
+      }
+    }
   });
-  return ShmTransport::join(std::move(segment), index, rank_);
+  together([&] {
+    while (!segment) {
+      const std::optional<int> descriptor = inbox->receive();
+      if (!descriptor) fail<CommunicationError>("the host's shared memory did not arrive");
+      segment = Segment::adopt(*descriptor, offers[residents[0]].segment);
+    }
+  });
+  return segment;
 }
 
 void Rendezvous::together(const std::function<void()>& work) const {
-  std::array<char, 256> problem{};
+  std::array<char, 512> problem{};
   try {
     work();
   } catch (const std::exception& error) {
     std::string_view(error.what()).copy(problem.data(), problem.size() - 1);
   }
-  const auto problems = gather(problem);
-  for (int rank = 0; rank < size_; ++rank) {
-    if (problems[rank][0] == '\0') continue;
-    fail<CommunicationError>("rank {}: {}", rank, problems[rank].data());
-  }
+  const std::vector<char> first_letters = gather(problem[0]);
+  const auto failed = std::ranges::find_if(first_letters, std::identity());
+  if (failed == first_letters.end()) return;
+  const auto rank = failed - first_letters.begin();
+  fail<CommunicationError>("rank {}: {}", rank, gather(problem)[rank].data());
 }
 
 }  // namespace zerort

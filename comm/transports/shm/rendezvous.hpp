@@ -9,15 +9,17 @@
 
 namespace zerort {
 
-/// Ranks of one machine that give this variable the same value are one host, and no others.
+/// Takes the place of the host's name, in deciding which ranks of a machine are one host.
 inline constexpr const char* kHostVariable = "ZERORT_HOST";
 
 /// Finds out which of a job's ranks share a host, with nothing but an all-gather, and gives each
 /// host its shared memory.
 class Rendezvous {
  public:
-  /// Collective. `all_gather` must outlive this.
-  Rendezvous(int rank, int size, const World::AllGather& all_gather);
+  /// Collective. `all_gather` must outlive this. A launcher may have given this rank its
+  /// `local_rank`, and even the `segment` of which it is that member.
+  Rendezvous(int rank, int size, const World::AllGather& all_gather,
+             std::optional<int> local_rank = {}, std::shared_ptr<Segment> segment = {});
 
   int rank() const { return rank_; }
   /// Each rank's host, counted from 0.
@@ -33,14 +35,18 @@ class Rendezvous {
     all_gather_(std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)));
     return all;
   }
+  /// Collective. If `work` throws on any rank, all throw CommunicationError.
+  void together(const std::function<void()>& work) const;
 
  private:
-  void together(const std::function<void()>& work) const;
+  std::shared_ptr<Segment> share_segment(const std::vector<int>& residents) const;
 
   int rank_;
   int size_;
   const World::AllGather& all_gather_;
+  std::shared_ptr<Segment> launchers_segment_;
   std::vector<int> hosts_;
+  int local_rank_ = 0;
 };
 
 }  // namespace zerort

@@ -17,7 +17,7 @@
 namespace zerort {
 namespace {
 
-constexpr std::uint64_t kSegmentMagic = 0x3274726f72657a;  // "zerort2"
+constexpr std::uint64_t kSegmentMagic = 0x3374726f72657a;  // "zerort3"
 constexpr std::int64_t kSmallestSegment = 16 << 20;
 /// A process gives the segment one part in so many of its address space, and keeps the rest.
 constexpr std::int64_t kAddressSpaceParts = 4;
@@ -32,18 +32,19 @@ struct stat status_of(int descriptor) {
   return status;
 }
 
+bool is_segment(const struct stat& status, const Segment::Address& address) {
+  return status.st_dev == address.device && status.st_ino == address.inode;
+}
+
 /// A new descriptor, or -1 with errno set.
 int reopen(const Segment::Address& address, const std::string& path) {
-  const auto is_segment = [&](const struct stat& status) {
-    return status.st_dev == address.device && status.st_ino == address.inode;
-  };
-  if (is_segment(status_of(address.descriptor))) {
+  if (is_segment(status_of(address.descriptor), address)) {
     fcntl(address.descriptor, F_SETFD, FD_CLOEXEC);  // The programs that a rank runs are no ranks.
     return fcntl(address.descriptor, F_DUPFD_CLOEXEC, 0);
   }
   struct stat status{};
   errno = ENOENT;
-  if (stat(path.c_str(), &status) != 0 || !is_segment(status)) return -1;
+  if (stat(path.c_str(), &status) != 0 || !is_segment(status, address)) return -1;
   return open(path.c_str(), O_RDWR | O_CLOEXEC);
 }
 
@@ -53,6 +54,13 @@ flock life_lock(int member) {
 }
 
 }  // namespace
+
+std::uint64_t namespace_identity(std::string_view kind) {
+  struct stat status{};
+  return stat(fmt::format("/proc/self/ns/{}", kind).c_str(), &status) == 0 ? status.st_ino : 0;
+}
+
+std::uint64_t process_identity() { return namespace_identity("pid") << 32 | getpid(); }
 
 void SharedText::write(std::string_view text) noexcept {
   text = text.substr(0, std::size(letters_) - 1);
@@ -103,11 +111,15 @@ std::shared_ptr<Segment> Segment::create(int members) {
 
 std::shared_ptr<Segment> Segment::open(const Address& address) {
   const std::string path = fmt::format("/proc/{}/fd/{}", address.process, address.descriptor);
-  const int descriptor = reopen(address, path);
-  if (descriptor < 0) {
-    fail_errno<CommunicationError>(fmt::format("cannot open the job's shared memory at {}", path));
+  if (const int descriptor = reopen(address, path); descriptor >= 0) {
+    if (std::shared_ptr<Segment> segment = adopt(descriptor, address)) return segment;
   }
+  fail_errno<CommunicationError>(fmt::format("cannot open the job's shared memory at {}", path));
+}
+
+std::shared_ptr<Segment> Segment::adopt(int descriptor, const Address& address) {
   std::shared_ptr<Segment> segment(new Segment(descriptor));
+  if (!is_segment(status_of(descriptor), address)) return nullptr;
   std::uint64_t magic = 0;
   if (pread(descriptor, &magic, sizeof magic, 0) < 0 || magic != kSegmentMagic) {
     fail<CommunicationError>("the job's shared memory was made by another version of zerort");
@@ -140,7 +152,7 @@ void Segment::claim(int index) const {
   if (member(index).state != Member::State::expected || fcntl(descriptor_, F_SETLK, &lock) != 0) {
     fail<CommunicationError>("local rank {} has joined this job before; a rank joins once", index);
   }
-  member(index).process = getpid();
+  member(index).process = process_identity();
   member(index).state = Member::State::present;
 }
 
@@ -157,7 +169,7 @@ bool Segment::any_died() const {
   // Either way, since processes in different time namespaces have different clocks.
   const bool due = std::abs(now - last) >= kRollCallEvery.count();
   if (due && header().last_roll_call.compare_exchange_strong(last, now)) {
-    const pid_t process = getpid();
+    const std::uint64_t process = process_identity();
     for (int index = 0; index < members(); ++index) {
       Member& peer = member(index);
       auto present = Member::State::present;
@@ -244,9 +256,10 @@ void Segment::refuse(std::int64_t needed, std::int64_t capacity) const {
 bool Segment::holds_watched_lock() const {
   bool here = false;
   bool elsewhere = false;
+  const std::uint64_t process = process_identity();
   for (int index = 0; index < members(); ++index) {
     if (member(index).state != Member::State::present) continue;
-    (member(index).process == getpid() ? here : elsewhere) = true;
+    (member(index).process == process ? here : elsewhere) = true;
   }
   return here && elsewhere;
 }

@@ -63,12 +63,17 @@ struct Stall {
   SharedText verdict;
 };
 
+/// Differs between any two processes of a host, even if their namespaces give them one number.
+std::uint64_t process_identity();
+/// Of this process's namespace of a kind such as "net".
+std::uint64_t namespace_identity(std::string_view kind);
+
 /// What the ranks of a host know of each other.
 struct Member {
   enum class State : std::uint32_t { expected, present, left, died };
 
   std::atomic<State> state;
-  std::atomic<int> process;
+  std::atomic<std::uint64_t> process;
   /// Set when it fails only because another rank did, so that the launcher reports the other.
   std::atomic<bool> failed_by_peer;
   std::atomic<int> job_rank;
@@ -97,9 +102,11 @@ class Segment {
   };
 
   static std::shared_ptr<Segment> create(int members);
-  /// Through this process's own copy of that descriptor if it has inherited one, and otherwise
-  /// through /proc. Throws CommunicationError if the segment is not there.
+  /// A launcher's: through this process's own copy of that descriptor if it has inherited one, and
+  /// otherwise through /proc. Throws CommunicationError if the segment is not there.
   static std::shared_ptr<Segment> open(const Address& address);
+  /// Takes over a descriptor. Null if it is not of the segment at `address`.
+  static std::shared_ptr<Segment> adopt(int descriptor, const Address& address);
   ~Segment();
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;

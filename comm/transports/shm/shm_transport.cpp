@@ -52,10 +52,11 @@ int threads_for(double core_share) {
 }  // namespace
 
 std::shared_ptr<ShmTransport> ShmTransport::join(std::shared_ptr<Segment> segment, int index,
-                                                 int job_rank) {
+                                                 int job_rank, int local_rank) {
   std::vector<int> members(segment->members());
   std::iota(members.begin(), members.end(), 0);
-  const auto membership = make_process_local<Membership>(std::move(segment), index, job_rank);
+  const auto membership =
+      make_process_local<Membership>(std::move(segment), index, job_rank, local_rank);
   Segment& joined = membership->segment();
   if (index == 0) joined.first_channel() = Channel::create(*membership, joined.members());
 

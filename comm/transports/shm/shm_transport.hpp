@@ -18,7 +18,7 @@ class ShmTransport final : public Transport {
  public:
   /// Collective over the segment's members: the group of them all.
   static std::shared_ptr<ShmTransport> join(std::shared_ptr<Segment> segment, int index,
-                                            int job_rank);
+                                            int job_rank, int local_rank);
   ShmTransport(std::shared_ptr<Membership> membership, std::vector<int> members, int rank,
                std::int64_t channel);
 
@@ -26,7 +26,7 @@ class ShmTransport final : public Transport {
   int size() const override { return channel_.size(); }
   int job_rank(int rank) const override { return channel_.member(rank).job_rank; }
   int host_of(int /*rank*/) const override { return 0; }
-  int local_rank() const override { return membership().index(); }
+  int local_rank() const override { return membership().local_rank(); }
 
   void reduce_scatter(const Tag& tag, std::span<const ReducePiece> pieces) override;
   void all_gather(const Tag& tag, std::span<const GatherPiece> pieces) override;

@@ -1,0 +1,26 @@
+# The network for jobs that MPI did not start, or a stand-in that says that it was not built. Only
+# libfabric's headers are needed here: the library is loaded when a job spans hosts.
+set(ZERORT_LIBFABRIC AUTO CACHE STRING "Build the libfabric network: AUTO (if found), ON or OFF")
+set_property(CACHE ZERORT_LIBFABRIC PROPERTY STRINGS AUTO ON OFF)
+
+set(ZERORT_HAS_LIBFABRIC FALSE)
+if(ZERORT_LIBFABRIC)
+  find_path(LIBFABRIC_INCLUDE_DIR rdma/fabric.h)
+  if(LIBFABRIC_INCLUDE_DIR)
+    set(ZERORT_HAS_LIBFABRIC TRUE)
+  elseif(ZERORT_LIBFABRIC STREQUAL "AUTO")
+    message(STATUS "zerort: several hosts will need mpirun, for want of libfabric's headers")
+  else()
+    message(FATAL_ERROR "ZERORT_LIBFABRIC is ${ZERORT_LIBFABRIC}, which needs rdma/fabric.h")
+  endif()
+endif()
+
+if(ZERORT_HAS_LIBFABRIC)
+  file(GLOB libfabric_sources CONFIGURE_DEPENDS comm/transports/libfabric/*.cpp)
+  list(FILTER libfabric_sources EXCLUDE REGEX "/not_built\\.cpp$")
+  target_sources(zerort_comm PRIVATE ${libfabric_sources})
+  target_include_directories(zerort_comm SYSTEM PRIVATE ${LIBFABRIC_INCLUDE_DIR})
+  target_link_libraries(zerort_dependencies INTERFACE ${CMAKE_DL_LIBS})
+else()
+  target_sources(zerort_comm PRIVATE comm/transports/libfabric/not_built.cpp)
+endif()
