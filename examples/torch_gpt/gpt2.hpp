@@ -101,7 +101,8 @@ struct Table : Module, zerort::TorchUnit {
 
   Tensor look_up(const Tensor& indices) const {
     const auto scope = gather();
-    return at::embedding(weight, indices);
+    // A sparse gradient is added into the head's, where a dense one would be a second whole table.
+    return at::embedding(weight, indices, -1, false, /*sparse=*/weight.is_cpu());
   }
 
   Tensor score(const Tensor& x) const {

@@ -6,6 +6,7 @@
 #include <functional>
 #include <span>
 #include <string>
+#include <vector>
 #include <zerort/torch.hpp>
 
 #include "common/lm/job.hpp"
@@ -54,11 +55,22 @@ class TorchNetwork : public Interface {
     }};
   }
 
-  /// The logits go before the backward pass, which needs only their softmax.
+  /// The logits of a batch are the largest activation, so only a few rows at a time exist in FP32:
+  /// on the CPU, as many as its cache holds.
   at::Tensor summed_loss(const Batch& batch) const {
-    const at::Tensor logits = model_.forward(tensor_of(batch.inputs).view({-1, batch.length}));
-    return at::cross_entropy_loss(logits.flatten(0, 1).to(at::kFloat), tensor_of(batch.targets), {},
-                                  at::Reduction::Sum);
+    const at::Tensor logits =
+        model_.forward(tensor_of(batch.inputs).view({-1, batch.length})).flatten(0, 1);
+    const std::int64_t rows = 1 + (logits.is_cpu() ? 1 << 18 : 1 << 26) / logits.size(1);
+    const std::vector<at::Tensor> targets = tensor_of(batch.targets).split(rows);
+    std::vector<at::Tensor> losses;
+    losses.reserve(targets.size());
+    for (const at::Tensor& part : logits.split(rows)) {
+      const auto loss_of = [wanted = targets[losses.size()]](const at::Tensor& scores) {
+        return at::cross_entropy_loss(scores.to(at::kFloat), wanted, {}, at::Reduction::Sum);
+      };
+      losses.push_back(zerort::recompute(loss_of, part));
+    }
+    return at::stack(losses).sum();
   }
 };
 
