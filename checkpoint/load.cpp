@@ -172,7 +172,7 @@ void warn_of_each(const LocalState& local, std::string_view origin, const std::s
 
 void load_found_weights(LocalState& local, const std::string& origin,
                         std::span<const std::string> stored, const FindWeights& find,
-                        Missing missing, bool checksums, const std::set<std::string>& omits = {}) {
+                        Missing missing, bool checksums) {
   std::vector<Source> sources;
   std::vector<std::string> kept;
   std::vector<std::string> other_shapes;
@@ -180,7 +180,7 @@ void load_found_weights(LocalState& local, const std::string& origin,
   std::string conflicts;
   local.consensus().together("the check of saved weights", [&] {
     for (const LocalTensor& held : local.tensors()) {
-      if (held.role == Role::state || omits.contains(held.name)) continue;
+      if (held.role == Role::state) continue;
       FindWeights::result_type found;
       try {
         found = find(held);
@@ -242,8 +242,14 @@ void load_checkpoint_weights(LocalState& local, const std::filesystem::path& che
     if (!selection) return std::nullopt;
     return {{source_in(*reader, held, *selection, 1), selection->tensor->name}};
   };
-  load_found_weights(local, checkpoint.string(), stored, find, missing, true,
-                     reader->manifest().omits);
+  load_found_weights(local, checkpoint.string(), stored, find, missing, true);
+}
+
+History history_in(const Reader& reader, const LocalTensor& held, const Selection& selection) {
+  if (selection.tensor == nullptr) return {};
+  const bool was_trainable = selection.tensor->role == Role::trainable;
+  return {was_trainable && held.role == Role::trainable ? selection.updates() : 0,
+          selection.updates() > 0 || (was_trainable && reader.manifest().progress.steps > 0)};
 }
 
 /// Collective. Says where the model trains or keeps other things than the saved job did.
@@ -292,15 +298,11 @@ LoadedCheckpoint load_all(LocalState& local, const std::filesystem::path& checkp
   require_all_taken(*reader, local, selections);
 
   std::vector<Source> sources;
-  std::vector<std::int64_t> updates;
+  std::vector<History> histories;
   for (std::size_t i = 0; i < selections.size(); ++i) {
     const LocalTensor& held = local.tensors()[i];
     const Selection& selection = selections[i];
-    const bool has_moments =
-        selection.tensor != nullptr && selection.tensor->role == Role::trainable;
-    const bool keeps_count =
-        has_moments || (selection.tensor != nullptr && held.role == Role::frozen);
-    updates.push_back(keeps_count ? selection.updates() : 0);
+    histories.push_back(history_in(*reader, held, selection));
     // A parameter that is left out has never been updated here, so its state is as at the start.
     if (selection.tensor == nullptr && held.role != Role::state) continue;
     sources.push_back(source_in(*reader, held, selection, held.fields()));
@@ -315,7 +317,7 @@ LoadedCheckpoint load_all(LocalState& local, const std::filesystem::path& checkp
   });
   tell_differences(local, *reader, selections);
   overwrite_pieces(local, sources);
-  local.restore_counters(reader->manifest(), updates);
+  local.restore_counters(reader->manifest(), histories);
   return loaded;
 }
 

@@ -17,13 +17,19 @@ struct LocalPiece {
   bool owned = false;
 };
 
+struct History {
+  std::int64_t updates = 0;
+  /// It may have been without a count, which freezing and set_updates() reset.
+  bool trained = false;
+};
+
 struct LocalTensor : TensorSpec {
   int part = 0;  ///< As SavedPart::index.
-  std::int64_t updates = 0;
+  History history;
   std::vector<LocalPiece> pieces;
 
   int slice() const { return per_rank ? 0 : part; }
-  bool untrained() const { return role == Role::frozen && updates == 0; }
+  bool untrained() const { return role == Role::frozen && !history.trained; }
 };
 
 /// It does not change, except through these calls, for as long as this lives.
@@ -54,9 +60,8 @@ class LocalState {
                      const ConstView& values) = 0;
   /// Collective. Gives every rank the weights that have been written.
   virtual void refresh_weights() = 0;
-  /// `updates` has a count for each of tensors().
-  virtual void restore_counters(const Manifest& manifest,
-                                const std::vector<std::int64_t>& updates) = 0;
+  /// `histories` has one for each of tensors().
+  virtual void restore_counters(const Manifest& manifest, std::span<const History> histories) = 0;
 };
 
 }  // namespace zerort::checkpoint

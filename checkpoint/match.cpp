@@ -52,7 +52,7 @@ bool is_parameter(const TensorSpec& tensor) {
 
 void require_omitted(const Reader& reader, const LocalTensor& held) {
   if (!reader.manifest().omits.contains(held.name)) refuse_missing(manifest_path(reader), held);
-  if (held.updates == 0) return;
+  if (!held.history.trained) return;
   fail("{}: it leaves out {}, which this engine has trained since; load it into a new engine",
        manifest_path(reader), held.name);
 }

@@ -43,6 +43,7 @@ void refuse_stacks_of_matrices(const ModelSpec& model) {
 
 Optimizer::Optimizer(OptimizerParts parts)
     : counters{0, std::vector<std::int64_t>(parts.model.parameters.size()), std::nullopt},
+      trained(parts.model.parameters.size()),
       parts_(parts),
       groups_(parts.model.parameters.size()) {
   if (parts_.settings.optimizer.type == OptimizerType::muon) orthogonalizer_.emplace(parts_);
@@ -70,6 +71,7 @@ void Optimizer::update(double gradient_factor, std::span<const std::size_t> para
     launches[{type, parameter.group, values_of(groups_[index]),
               ++counters.parameter_updates[index]}]
         .push_back(index);
+    trained[index] = true;
     if (needs_whole_tensors(type)) unfinished.push_back(index);
   }
 
@@ -99,6 +101,7 @@ void Optimizer::set_group(std::span<const std::size_t> parameters, const GroupSe
 
 void Optimizer::set_updates(std::size_t parameter, std::int64_t updates) {
   counters.parameter_updates[parameter] = updates;
+  if (updates > 0) trained[parameter] = true;
   set_from_loop_ = set_from_loop_ || !parts_.model.parameters[parameter].local();
 }
 

@@ -18,8 +18,7 @@ class Optimizer {
   struct Counters {
     /// Applied updates, which the schedule follows.
     std::int64_t updates = 0;
-    /// By parameter. Fewer, for one that was skipped as unused. A frozen one has none unless it was
-    /// trained earlier.
+    /// By parameter. Fewer for one that was skipped as unused, and none for a frozen one.
     std::vector<std::int64_t> parameter_updates;
     /// Set from the loop, or by a checkpoint of a loop that set one.
     std::optional<double> lr;
@@ -46,6 +45,9 @@ class Optimizer {
   /// Local. Shows the caller its pieces, and with `edits` keeps what it makes of their masters.
   void visit(const PieceVisitor& visitor, bool edits, std::span<const std::size_t> parameters,
              Stream stream);
+  /// Collective, after either of those two has stopped part-way on some rank. Gives all the ranks
+  /// that keep a piece the first one's master and states.
+  void agree_on_copies(std::span<const std::size_t> parameters, Stream stream);
 
   void set_group(std::span<const std::size_t> parameters, const GroupSettings& settings);
   void set_updates(std::size_t parameter, std::int64_t updates);
@@ -56,6 +58,8 @@ class Optimizer {
   Orthogonalizer* orthogonalizer() { return orthogonalizer_ ? &*orthogonalizer_ : nullptr; }
 
   Counters counters;
+  /// By parameter: whether training has ever changed it. Unlike its count, this outlasts freezing.
+  std::vector<bool> trained;
 
  private:
   OptimizerType type_for(std::size_t parameter) const;

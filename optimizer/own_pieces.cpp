@@ -25,6 +25,34 @@ void Optimizer::visit(const PieceVisitor& visitor, bool edits,
   show_pieces(visitor, edits, /*with_gradient=*/false, parameters, stream);
 }
 
+void Optimizer::agree_on_copies(std::span<const std::size_t> parameters, Stream stream) {
+  const Groups& groups = parts_.plan.groups();
+  std::vector<float> values;
+  const auto broadcast = [&](const RankGroup& group, Stored kind, const Piece& piece) {
+    if (group.size == 1) return;
+    values.resize(piece.count);
+    parts_.state.read(kind, piece.parameter, piece.offset, values);
+    const GatherPiece copy{0, DType::f32, piece.count, values.data(), values.data(), DType::f32};
+    parts_.connections.transport(group).all_gather("the copy of edited state", std::span(&copy, 1));
+    parts_.state.write(kind, piece.parameter, piece.offset, values);
+  };
+  std::vector<Stored> kinds{Stored::master};
+  for (std::size_t i = 0; i < parts_.model.states.size(); ++i) kinds.push_back(callers_state(i));
+
+  parts_.device.synchronize(stream);
+  for (const std::size_t parameter : parameters) {
+    const ParameterSpec& spec = parts_.model.parameters[parameter];
+    for (const std::size_t index : parts_.plan.pieces_of(parameter)) {
+      const Piece& piece = parts_.plan.pieces()[index];
+      if (spec.local() || !parts_.plan.holds_state(piece)) continue;
+      for (const Stored kind : kinds) {
+        if (!groups.state) broadcast(groups.data, kind, piece);
+        if (spec.options.placement == Placement::replicated) broadcast(groups.tensor, kind, piece);
+      }
+    }
+  }
+}
+
 void Optimizer::show_pieces(const PieceVisitor& visitor, bool edits, bool with_gradient,
                             std::span<const std::size_t> parameters, Stream stream) {
   using enum Stored;
@@ -33,7 +61,10 @@ void Optimizer::show_pieces(const PieceVisitor& visitor, bool edits, bool with_g
   TileAccess access{side, {master}, {}, on_host ? kDecodedOnHost : kDecodedOnGpu};
   if (parts_.settings.state == StateKind::compact) access.reads.push_back(weights);
   if (with_gradient) access.reads.push_back(sum);
-  if (edits) access.writes = {master, weights};
+  if (edits) {
+    access.writes = {master, weights};
+    for (const std::size_t index : parameters) trained[index] = true;
+  }
   if (!decoded_.memory) {
     decoded_ = allocator_(side == Side::host ? MemoryKind::pinned : MemoryKind::device,
                           "optimizer buffers")(bytes_of(DType::f32, access.most_elements));

@@ -45,7 +45,8 @@ Manifest CheckpointState::manifest() const {
       .learning_rate = parts_.optimizer.counters.lr};
   if (parts_.job.settings.dtype == DType::f16) manifest.loss_scale = parts_.loss_scaler.state();
   for (const LocalTensor& held : tensors_) {
-    SavedPart part{.index = held.part, .updates = held.updates};
+    SavedPart part{.index = held.part, .updates = held.history.updates};
+    if (held.role == Role::frozen && held.history.trained) part.updates = 1;
     for (const LocalPiece& piece : held.pieces) {
       if (piece.owned) part.pieces.push_back({rank(), piece.first, piece.count});
     }
@@ -77,12 +78,14 @@ void CheckpointState::write(const LocalTensor& tensor, int field, std::int64_t f
 }
 
 void CheckpointState::restore_counters(const Manifest& manifest,
-                                       const std::vector<std::int64_t>& updates) {
+                                       std::span<const History> histories) {
   restore_clock(manifest);
   Optimizer::Counters& counters = parts_.optimizer.counters;
   counters.updates = manifest.progress.steps - manifest.progress.skipped_steps;
-  std::copy_n(updates.begin(), counters.parameter_updates.size(),
-              counters.parameter_updates.begin());
+  for (std::size_t index = 0; index < counters.parameter_updates.size(); ++index) {
+    counters.parameter_updates[index] = histories[index].updates;
+    parts_.optimizer.trained[index] = histories[index].trained;
+  }
   restore_learning_rate(manifest.learning_rate);
   if (manifest.loss_scale) parts_.loss_scaler.restore(*manifest.loss_scale);
 }
@@ -94,7 +97,8 @@ void CheckpointState::add_parameter(std::size_t parameter) {
   LocalTensor& tensor = tensors_.emplace_back(
       LocalTensor{{.name = spec.name, .aliases = spec.tied_names, .shape = spec.shape}});
   homes_.push_back({parameter});
-  tensor.updates = parts_.optimizer.counters.parameter_updates[parameter];
+  tensor.history = {parts_.optimizer.counters.parameter_updates[parameter],
+                    parts_.optimizer.trained[parameter]};
   if (spec.trainable()) {
     tensor.moments = parts_.state.moments();
     // Full precision is saved as plain floats, as every release reads it.

@@ -37,7 +37,7 @@ class CheckpointState final : public checkpoint::LocalState {
              const ConstView& values) override;
   void refresh_weights() override { parts_.gatherer.refresh_all(); }
   void restore_counters(const checkpoint::Manifest& manifest,
-                        const std::vector<std::int64_t>& updates) override;
+                        std::span<const checkpoint::History> histories) override;
 
  private:
   /// Where one of the tensors is: a parameter's own state, one of the caller's for it, or a buffer.

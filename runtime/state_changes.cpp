@@ -36,37 +36,43 @@ void agree_on_change(Runtime& engine, std::string_view call,
   engine.connections.consensus().require_same(fmt::format("arguments to {}", call), lines);
 }
 
-/// Collective. Lays the state out for the model as it now is, or throws on all ranks. The sums go
-/// first and come last, which keeps the peak down.
-void follow_model(Runtime& engine, std::span<const std::size_t> changed) {
-  const Consensus consensus = engine.connections.consensus();
+void choose_buckets(Runtime& engine) {
   engine.job.plan.choose_buckets(engine.job.model);
   engine.pass.follow_plan();
-  engine.state.free_sums();
-  std::optional<ModelState> next;
-  consensus.together("the move of optimizer state",
-                     [&] { next.emplace(engine.state.laid_out_anew(changed, engine.allocator)); });
-  engine.state.adopt(*std::move(next));
-  consensus.together("the allocation of optimizer state", [&] { engine.allocate_for_training(); });
 }
 
-/// Collective. `set(true)` changes the model, and `set(false)` changes it back.
+/// Collective. `set(true)` changes the model, and `set(false)` changes it back. The old state stays
+/// until the new one is complete, so that an error loses nothing.
 void change_model(Runtime& engine, const std::function<void(bool)>& set,
-                  std::span<const std::size_t> changed, bool grows) {
-  const std::int64_t held = engine.ledger.report().total.current_bytes -
-                            (engine.device().is_host() ? 0 : engine.ledger.device_bytes());
+                  std::span<const std::size_t> changed) {
+  const Consensus consensus = engine.connections.consensus();
+  const auto allocate = [&] {
+    consensus.together("the allocation of optimizer state",
+                       [&] { engine.allocate_for_training(); });
+  };
+  const bool on_cpu = engine.device().is_host();
+  const bool moves_on_host = !changed.empty() && (on_cpu || engine.job.plan.offload().optimizer);
+  const HeldMemory held{
+      engine.ledger.report().total.current_bytes - (on_cpu ? 0 : engine.ledger.device_bytes()),
+      moves_on_host ? engine.state.optimizer_bytes() : 0};
+  engine.state.free_sums();
+  const ModelState earlier = engine.state;
   set(true);
   try {
-    if (grows) {
-      check_host_memory(engine.job, engine.connections.everyone(), engine.log,
-                        engine.options.allocate != nullptr, held);
-    }
-    follow_model(engine, changed);
+    check_host_memory(engine.job, engine.connections.everyone(), engine.log,
+                      engine.options.allocate != nullptr, held);
+    choose_buckets(engine);
+    consensus.together("the move of optimizer state", [&] {
+      engine.state.adopt(earlier.laid_out_anew(changed, engine.allocator));
+    });
+    allocate();
   } catch (const CommunicationError&) {
     throw;
   } catch (const Error&) {
     set(false);
-    follow_model(engine, changed);
+    choose_buckets(engine);
+    engine.state.adopt(earlier);
+    allocate();
     throw;
   }
 }
@@ -88,12 +94,8 @@ void set_frozen(Runtime& engine, const std::vector<Parameter>& parameters, bool 
   const auto set = [&](bool done) {
     for (const std::size_t index : changed) specs[index].options.frozen = frozen == done;
   };
-  change_model(engine, set, changed, !frozen);
-  for (const std::size_t index : changed) {
-    // A count that has been reset must not let a checkpoint take it for one that was never trained.
-    std::int64_t& updates = engine.optimizer.counters.parameter_updates[index];
-    updates = frozen ? std::max<std::int64_t>(updates, engine.clock.progress.steps > 0 ? 1 : 0) : 0;
-  }
+  change_model(engine, set, changed);
+  for (const std::size_t index : changed) engine.optimizer.counters.parameter_updates[index] = 0;
 }
 
 void check_count(std::string_view name, std::int64_t count, std::int64_t most = kMostCount) {
@@ -151,9 +153,7 @@ void Engine::set_progress(const Progress& progress) {
 
 std::int64_t Engine::updates(Parameter parameter) const {
   return local_call(Runtime::of(*this), nullptr, [&](Runtime& runtime) {
-    const std::size_t index = runtime.job.model.index_of(parameter);
-    const bool trainable = runtime.job.model.parameters[index].trainable();
-    return trainable ? runtime.optimizer.counters.parameter_updates[index] : 0;
+    return runtime.optimizer.counters.parameter_updates[runtime.job.model.index_of(parameter)];
   });
 }
 
@@ -177,7 +177,7 @@ std::size_t Engine::add_state(std::string name) {
     return {fmt::format("'{}'", name)};
   });
   const auto set = [&](bool done) { done ? states.push_back(name) : states.pop_back(); };
-  change_model(*runtime_, set, {}, true);
+  change_model(*runtime_, set, {});
   return states.size() - 1;
 }
 
@@ -189,16 +189,23 @@ void Engine::visit_pieces(const PieceVisitor& visit, Stream stream) {
 void Engine::edit_pieces(const PieceVisitor& edit, Stream stream) {
   const Call call(Runtime::of(*this), &TimeReport::update);
   agree_on_change(*runtime_, "edit_pieces()", [] { return std::vector<std::string>(); });
-  std::exception_ptr error;
+  Runtime& engine = *runtime_;
+  const std::vector<std::size_t> edited = engine.job.model.trainable_parameters();
+  const auto refresh = [&] {
+    engine.gatherer.refresh(edited, engine.streams.reduce);
+    engine.streams.drain();
+  };
   try {
-    visit_all(*runtime_, edit, true, stream);
-  } catch (...) {
-    error = std::current_exception();
+    engine.connections.consensus().together("the caller's edit",
+                                            [&] { visit_all(engine, edit, true, stream); });
+  } catch (const CommunicationError&) {
+    throw;
+  } catch (const Error&) {
+    engine.optimizer.agree_on_copies(edited, engine.streams.reduce);
+    refresh();
+    throw;
   }
-  // Even after an error, every rank must have the weights of what was edited.
-  runtime_->gatherer.refresh(runtime_->job.model.trainable_parameters(), runtime_->streams.reduce);
-  runtime_->streams.drain();
-  runtime_->connections.consensus().share("the caller's edit", error);
+  refresh();
 }
 
 }  // namespace zerort

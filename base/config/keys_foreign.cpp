@@ -117,7 +117,7 @@ constexpr Row kForeignRows[] = {
     no_effect("fp16.auto_cast", kFlag, "false", kModel),
     no_effect("torch_autocast.*", kModel),
     no_effect("amp.*", kModel),
-    no_effect("activation_checkpointing.*", kModel),
+    no_effect("activation_checkpointing.*", "the model recomputes by itself, as with zerort::recompute"),
     no_effect("progressive_layer_drop.*", kModel),
     no_effect("eigenvalue.*", kModel),
     no_effect("pipeline.*", kModel),

@@ -64,8 +64,10 @@ StateLayouts::StateLayouts(const ModelSpec& model, const Plan& plan, const State
   };
 
   whole_weights = {model, plan, own_type, is_whole, /*flat=*/true};
+  local_weights = {model, plan, own_type,
+                   [](const Piece&, const ParameterSpec& spec) { return spec.local(); }};
   own_weights = {model, plan, own_type, [&](const Piece& piece, const ParameterSpec& spec) {
-                   return spec.local() || (is_shard(piece, spec) && !is_offloaded(piece, spec));
+                   return is_shard(piece, spec) && !is_offloaded(piece, spec);
                  }};
   offloaded_weights = {model, plan, own_type, is_offloaded};
   const auto has_sum = [&](const Piece& piece, const ParameterSpec& spec) {

@@ -59,8 +59,9 @@ struct StateLayouts {
   bool gathers_in_place = false;
   /// Of the resident parameters that ranks share. The same on every rank.
   Layout whole_weights;
-  /// The weights that only this rank has: rank-local parameters, and stage 3's shards. There is no
-  /// shard where a gather can cast it from a whole master on the device.
+  /// Of rank-local parameters. The caller has their addresses, so freezing must not move them.
+  Layout local_weights;
+  /// Stage 3's shards. There is none where a gather can cast it from a whole master on the device.
   Layout own_weights;
   /// Under `offload_param`, the shards that would be among own_weights.
   Layout offloaded_weights;

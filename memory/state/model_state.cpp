@@ -19,6 +19,7 @@ void ModelState::allocate_weights(const Allocator& allocator) {
   // Where every rank updates every weight, each needs its own.
   allocate(kWhole, layouts_->whole_weights, allocator, plan_.groups().state ? per_host : device,
            "weights");
+  allocate(kLocal, layouts_->local_weights, allocator, device, "weights");
   allocate(kOwn, layouts_->own_weights, allocator, device, "weights");
   allocate(kOffloaded, layouts_->offloaded_weights, allocator, pinned, "weights");
   allocate(kMasters, layouts_->masters, allocator, plan_.offload().optimizer ? pinned : device,

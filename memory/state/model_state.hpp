@@ -65,6 +65,8 @@ class ModelState {
   /// shares the memory that stays as it is. `changed` have been frozen or unfrozen.
   ModelState laid_out_anew(std::span<const std::size_t> changed, const Allocator& allocator) const;
   void adopt(ModelState other);
+  /// Of masters, moments and the caller's states, which that copy does not share.
+  std::int64_t optimizer_bytes() const;
 
   int moments() const { return options_.moments; }
   Encoding encoding(Stored kind, std::size_t parameter) const;
@@ -100,7 +102,7 @@ class ModelState {
 
  private:
   /// The first four are as in Stored.
-  enum : std::size_t { kMasters, kSums, kMoments, kWhole = 4, kOwn, kOffloaded, kCallers };
+  enum : std::size_t { kMasters, kSums, kMoments, kWhole = 4, kLocal, kOwn, kOffloaded, kCallers };
   struct Store {
     const Layout* layout = nullptr;
     std::shared_ptr<Place> place;
@@ -136,7 +138,7 @@ class ModelState {
   std::span<const Store> stores_of(Stored kind) const {
     const auto index = static_cast<std::size_t>(kind);
     if (index >= kStoredKinds) return {&stores_[kCallers + index - kStoredKinds], 1};
-    return {&stores_[index], kind == Stored::weights ? 3U : 1U};
+    return {&stores_[index], kind == Stored::weights ? kCallers - kWhole : 1};
   }
   bool reaches(Side side, Stored kind) const;
   Location locate(Stored kind, std::size_t piece, std::int64_t first = 0) const;

@@ -41,6 +41,11 @@ void ModelState::adopt(ModelState other) {
   last_first_moment_ = {};
 }
 
+std::int64_t ModelState::optimizer_bytes() const {
+  return layouts_->masters.bytes() + layouts_->moments[0].bytes() + layouts_->moments[1].bytes() +
+         std::ssize(model_.states) * layouts_->callers_state.bytes();
+}
+
 void ModelState::copy_unchanged(const ModelState& earlier, Stored kind) {
   for (const Store& store : stores_of(kind)) {
     const std::size_t slot = &store - stores_.data();

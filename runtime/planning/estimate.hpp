@@ -53,11 +53,16 @@ struct Estimate {
 /// InputError if the settings cannot hold on the cluster.
 Estimate estimate(Settings settings, const ModelSpec& model, Cluster cluster);
 
+/// What a rank has of its host's memory when its plan changes.
+struct HeldMemory {
+  std::int64_t bytes = 0;
+  std::int64_t moving_bytes = 0;  ///< Those that stay until the new plan's have been filled.
+};
+
 /// Collective. Throws MemoryError on every rank if the plans of one host's ranks come to more than
-/// `zerort.host_memory`, or than the host has. This rank has `held_bytes` of that already.
-/// Returns the peak that it plans for.
+/// `zerort.host_memory`, or than the host has. Returns the peak that this rank plans for.
 std::int64_t check_host_memory(const Job& job, Transport& everyone, const Log& log,
-                               bool callers_memory, std::int64_t held_bytes = 0);
+                               bool callers_memory, HeldMemory held = {});
 
 /// For a GPU that has run out of memory. `gpu_bytes` is what the engine holds there, and what is
 /// free.

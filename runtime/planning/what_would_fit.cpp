@@ -84,7 +84,7 @@ std::string advise(const Settings& given, const ModelSpec& model, Cluster cluste
 }  // namespace
 
 std::int64_t check_host_memory(const Job& job, Transport& everyone, const Log& log,
-                               bool callers_memory, std::int64_t held_bytes) {
+                               bool callers_memory, HeldMemory held) {
   const Settings& settings = job.settings;
   const Cluster cluster = cluster_of(everyone);
   const Consensus consensus(everyone);
@@ -95,21 +95,29 @@ std::int64_t check_host_memory(const Job& job, Transport& everyone, const Log& l
   }
   // Read before the ranks meet, since none takes its memory until after.
   AvailableMemory room = host_room(settings);
-  if (!settings.host_memory) room.bytes += cluster.ranks_per_host * held_bytes;
+  if (!settings.host_memory) room.bytes += cluster.ranks_per_host * held.bytes;
+  const auto over_host = [&](std::int64_t own) {
+    const std::vector<std::int64_t> all = consensus.gather("the plans for memory", own);
+    std::int64_t sum = 0;
+    for (int rank = 0; rank < everyone.size(); ++rank) {
+      if (everyone.host_of(rank) == everyone.host_of(everyone.rank())) sum += all[rank];
+    }
+    return sum;
+  };
   // Each has planned for a host of ranks like itself, but their rank-local parameters may differ.
-  const std::vector<std::int64_t> plans = consensus.gather("the plans for memory", mine.host_bytes);
-  std::int64_t need = 0;
-  for (int rank = 0; rank < everyone.size(); ++rank) {
-    if (everyone.host_of(rank) == everyone.host_of(everyone.rank())) need += plans[rank];
-  }
-  need /= cluster.ranks_per_host;
+  const std::int64_t planned = over_host(mine.host_bytes) / cluster.ranks_per_host;
+  const std::int64_t need = planned + over_host(held.moving_bytes);
 
   const auto shortage = [&] {
     return fmt::format(
         "the host's {} rank(s) do not fit in the {} {}: {}", cluster.ranks_per_host,
         format_bytes(room.bytes),
         settings.host_memory ? "of zerort.host_memory" : "that it has available",
-        advise(settings, job.model, cluster, &Estimate::host_bytes, need, room.bytes));
+        planned > room.bytes
+            ? advise(settings, job.model, cluster, &Estimate::host_bytes, planned, room.bytes)
+            : fmt::format("moving the optimizer's state takes {} for a moment; load a checkpoint "
+                          "into an engine that starts with this frozen set",
+                          format_bytes(need)));
   };
   const auto first_to_see = [&](bool short_of_memory) {
     const auto ranks = consensus.gather("the plans for memory", short_of_memory ? 1 : 0);

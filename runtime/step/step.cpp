@@ -94,6 +94,7 @@ void Step::update_by(const PieceVisitor& rule, double clip, std::span<const std:
   } catch (const Error&) {
     // What it did update stays, and every rank must have those weights.
     parts_.optimizer.counters = before;
+    parts_.optimizer.agree_on_copies(parameters, parts_.streams.reduce);
     start_next(true);
     parts_.gatherer.refresh(parameters, stream);
     throw;

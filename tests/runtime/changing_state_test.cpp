@@ -193,6 +193,77 @@ TEST_CASE("a change that is refused is named on every rank, and training goes on
   }
 }
 
+TEST_CASE("freezing does not move a rank-local parameter's weights") {
+  const Keys fp16{{"bf16.enabled", "false"}, {"fp16.enabled", "true"}};
+  for (const bool stays : on_ranks(2, [&](World& world) {
+         Rig rig(world, config_for(3, 2, fp16),
+                 {{"a", {3000}}, {"own", {300}, "unit", {.placement = Placement::rank_local}}});
+         const void* before = rig.engine.weights(rig.parameters[1]).address();
+         rig.engine.freeze({rig.parameters[0]});
+         return rig.engine.weights(rig.parameters[1]).address() == before;
+       })) {
+    CHECK(stays);
+  }
+}
+
+TEST_CASE("a freeze that runs out of memory at any point has changed nothing", "[cpu]") {
+  ScalarAdam expected;
+  for (const double gradient : {1, -3}) expected.update(gradient);
+  int refusals = 0;
+  for (bool refused = true; refused; refusals += refused ? 1 : 0) {
+    int allowed = -1;
+    const auto allocate = [&](std::size_t bytes) {
+      if (allowed-- == 0) throw MemoryError("no more");
+      return std::shared_ptr<void>(std::aligned_alloc(256, round_up(bytes, 256)), std::free);
+    };
+    Rig rig(World::from_environment(), config_for(2, 1, {kAdam}), four_tensors(),
+            {.allocate = allocate});
+    step_with(rig, {0}, 1);
+    allowed = refusals;
+    refused = error_of([&] { rig.engine.freeze({rig.parameters[0]}); }).ends_with("no more");
+    if (!refused) break;
+    step_with(rig, {0}, -3);
+    CHECK(farthest_from(rig.read(0), expected.weight) < 1e-6);
+  }
+  CHECK(refusals >= 4);  // Masters, two moments and the sums.
+}
+
+TEST_CASE("a freeze is refused if the old state and the new do not fit together", "[cpu]") {
+  // 16.125 bytes an element, and 10.125 more while they move.
+  Rig rig(World::from_environment(), config_for(2, 1, {kAdam, {"zerort.host_memory", "24MiB"}}),
+          {{"large", {1 << 20}}, {"small", {600}}});
+  CHECK_HAS(error_of<MemoryError>([&] { rig.engine.freeze({rig.parameters[1]}); }),
+            "moving the optimizer's state takes");
+  CHECK(!rig.engine.frozen(rig.parameters[1]));
+}
+
+TEST_CASE("an edit that throws on one rank leaves all copies of a piece alike") {
+  const Keys keys = GENERATE(Keys{}, Keys{{"tensor_parallel.autotp_size", "2"}});
+  const int stage = keys.empty() ? 0 : 2;
+  const auto seen = on_ranks(2, [&](World& world) {
+    Rig rig(world, config_for(stage, 2, keys), four_tensors());
+    rig.engine.add_state("copy");
+    const std::string error = error_of([&] {
+      rig.engine.edit_pieces([&](const OwnPiece& piece) {
+        if (world.rank() == 1) throw std::runtime_error("no edit today");
+        for_elements(rig.engine, piece,
+                     [master = floats_in(piece.new_master.value()),
+                      state = floats_in(piece.state[0])](std::int64_t i) {
+                       master[i] = 2;
+                       state[i] = 3;
+                     });
+      });
+    });
+    const Floats edited = rig.weights(0);
+    swap_in_state(rig.engine);
+    return std::tuple(error, edited, rig.weights(0));
+  });
+  for (const auto& [error, masters, states] : seen) {
+    CHECK(error == "rank 1: no edit today");
+    CHECK((farthest_from(masters, 2) == 0 && farthest_from(states, 3) == 0));
+  }
+}
+
 TEST_CASE("nothing is frozen in the middle of a step") {
   for (const std::string& error : on_ranks(2, [](World& world) {
          Rig rig(world, config_for(2, 4), four_tensors());

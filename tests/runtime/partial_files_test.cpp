@@ -76,22 +76,68 @@ TEST_CASE("a checkpoint of what is trained leaves out the base, and keeps what w
       checkpoints.wait();
     }
     Rig rig(world, config, base_and_adapter(7, true, true));
-    load_weights(rig.engine, scratch / "saved");
+    const std::string lacking = error_of([&] { load_weights(rig.engine, scratch / "saved"); });
+    load_weights(rig.engine, scratch / "saved", Missing::keep);
     load_checkpoint(rig.engine, scratch / "saved");
     export_weights(rig.engine, scratch / "adapter.safetensors", DType::f32,
                    {.contents = Contents::trained});
     const std::vector values{rig.weights(0), rig.weights(1)};
     rig.engine.unfreeze({rig.parameters[0]});
     step_on(rig, 0);
-    return std::pair(values,
-                     error_of<InputError>([&] { load_checkpoint(rig.engine, scratch / "saved"); }));
+    rig.engine.set_updates(rig.parameters[0], 0);
+    return std::pair(values, lacking + error_of<InputError>([&] {
+                               load_checkpoint(rig.engine, scratch / "saved");
+                             }));
   })[0];
   CHECK(size_of_folder(scratch / "saved") < 20'000);  // The base alone has 131,072 bytes.
   CHECK(farthest_from(seen.first[0], 7) == 0);
   CHECK(farthest_from(seen.first[1], float(BFloat16(-0.1F))) == 0);
   CHECK(std::ranges::equal(SafetensorsReader(scratch / "adapter.safetensors").names(),
                            std::vector{"adapter"}));
+  CHECK_HAS(seen.second, "it lacks the model's base");
   CHECK_HAS(seen.second, "it leaves out base, which this engine has trained since");
+}
+
+TEST_CASE("what was trained once is never left out, though its count is reset") {
+  const Scratch scratch;
+  const World world = World::from_environment();
+  Rig first(world, config_for(2, 1), base_and_adapter(2, false));
+  step_on(first, 0);
+  first.engine.freeze({first.parameters[0]});
+  first.engine.unfreeze({first.parameters[0]});
+  Checkpoints(first.engine, scratch / "first").save();
+
+  Rig second(world, config_for(2, 1), base_and_adapter(2));
+  load_checkpoint(second.engine, scratch / "first");
+  Checkpoints(second.engine, scratch / "second", 0, Contents::trained).save();
+
+  Rig third(world, config_for(2, 1), base_and_adapter(2));
+  load_checkpoint(third.engine, scratch / "second");
+  CHECK(farthest_from(third.weights(0), 1) == 0);
+}
+
+TEST_CASE("a job that unfreezes part-way resumes with the bits that it would have had") {
+  const auto train = [](const std::filesystem::path& folder, int until) {
+    return on_ranks(2, [&](World& world) {
+      Rig rig(world, config_for(3, 2, {kAdam}), base_and_adapter(2));
+      Engine& engine = rig.engine;
+      Checkpoints checkpoints(engine, folder, 0, Contents::trained);
+      if (checkpoints.resume() && engine.progress().steps > 1) {
+        engine.unfreeze({rig.parameters[0]});
+        checkpoints.resume();
+      }
+      for (std::int64_t step = engine.progress().steps; step < until; ++step) {
+        if (step == 1) engine.unfreeze({rig.parameters[0]});
+        if (step >= 1) rig.give(0, static_cast<float>(step * step - 3));
+        step_on(rig, 1);
+      }
+      checkpoints.save();
+      return rig.read(0);
+    })[0];
+  };
+  const Scratch scratch;
+  for (const int until : {1, 2}) train(scratch / "stopped", until);
+  CHECK(same_bits(train(scratch / "stopped", 4), train(scratch / "whole", 4)));
 }
 
 TEST_CASE("a state that only one of a checkpoint and an engine has gets a warning") {

@@ -63,6 +63,24 @@ TEST_CASE("a loop that goes on to the next forward and backward pass with no ste
             "was given a second gradient");
 }
 
+TEST_CASE("a backward pass that is refused for one trainer fails the others' steps too") {
+  Stack other_net;
+  Stack net;
+  const Recipe recipe{.stage = GENERATE(1, 3), .micro_batches = 1};
+  TorchTrainer other = recipe.trainer(lone_rank(), other_net);
+  TorchTrainer trainer = recipe.trainer(lone_rank(), net);
+  trainer.backward(loss_of(net, 0));
+  error_of<InputError>([&] { backward(loss_of(other_net, 1) + loss_of(net, 1), {other, trainer}); });
+  CHECK_HAS(error_of<InputError>([&] { other.step(); }), "was given a second gradient");
+}
+
+TEST_CASE("a tensor from elsewhere cannot be frozen") {
+  Stack net;
+  TorchTrainer trainer = Recipe().trainer(lone_rank(), net);
+  CHECK_HAS(error_of<InputError>([&] { trainer.freeze({at::ones({3})}); }),
+            "no parameter of this trainer's module");
+}
+
 TEST_CASE("a graph from before an update is refused") {
   Stack net;
   TorchTrainer trainer = Recipe{.stage = 2}.trainer(lone_rank(), net);

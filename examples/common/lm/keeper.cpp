@@ -67,7 +67,8 @@ Keeper::Keeper(const zerort::World& world, const Job& job, zerort::Engine& engin
       engine_(engine),
       state_{.shared_bytes = describe_run(job, engine)} {
   if (options_.checkpoints.empty()) return;
-  checkpoints_.emplace(engine, options_.checkpoints, kKeptCheckpoints);
+  // What is frozen comes from --model again.
+  checkpoints_.emplace(engine, options_.checkpoints, kKeptCheckpoints, zerort::Contents::trained);
   const std::optional<zerort::LoadedCheckpoint> loaded = checkpoints_->resume();
   if (loaded) compare_runs(world, job, engine, *loaded);
   handle_stop_signals([](int) { stop_request.raise(); });

@@ -116,12 +116,24 @@ void refuse_misuse(const at::Tensor& loss, std::span<TorchState* const> trainers
   throw InputError(*refusal);
 }
 
+// A loop that forgets step() would train on one micro-batch again and again.
+void refuse_second_gradient(const TorchGraph& graph, std::span<TorchState* const> trainers) {
+  if (std::ranges::none_of(trainers, [&](TorchState* each) { return each->lacks_step(graph); }))
+    return;
+  const std::string cause =
+      "the module was given a second gradient in one micro-batch, from a forward pass that came "
+      "after backward(); call step() between them, or add the losses";
+  for (TorchState* trainer : trainers) trainer->refuse_backward(cause);
+  throw InputError(cause);
+}
+
 }  // namespace
 
 void run_backward(const at::Tensor& loss, std::span<TorchState* const> trainers) {
   refuse_misuse(loss, trainers);
   // An idle rank's graph does not run, but it says which forward passes its peers' graphs need.
   const TorchGraph graph(loss);
+  refuse_second_gradient(graph, trainers);
   for (TorchState* trainer : trainers) {
     if (!trainer->start_backward(graph)) return;
   }

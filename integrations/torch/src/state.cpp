@@ -126,8 +126,7 @@ TorchScope TorchState::gather(std::optional<std::size_t> unit) {
   if (thread.generating != nullptr && stage_ == 3) {
     throw InputError(
         "within generate(), ranks gather only that trainer's units, one at a time; call "
-        "gather_all() "
-        "before it for anything else");
+        "gather_all() before it for anything else");
   }
   if (!unit) return scope(open({}, false, stream));
   // A recomputation, which not every rank runs. The backward pass has opened its units on all.
@@ -207,18 +206,18 @@ void TorchState::check_module() {
   }
 }
 
+bool TorchState::lacks_step(const TorchGraph& graph) {
+  return round().backward && round_.forward && graph.range().end > *round_.backward;
+}
+
+void TorchState::refuse_backward(const std::string& cause) {
+  tape_.stop_waiting();
+  engine_.fail_step(cause);
+}
+
 bool TorchState::start_backward(const TorchGraph& graph) {
-  // A loop that forgets step() would train on one micro-batch again and again.
-  if (round().backward && round_.forward && graph.range().end > *round_.backward) {
-    const std::string cause =
-        "the module was given a second gradient in one micro-batch, from a forward pass that came "
-        "after backward(); call step() between them, or add the losses";
-    tape_.stop_waiting();
-    engine_.fail_step(cause);
-    throw InputError(cause);
-  }
   // This may be a handler's way to give no gradient, which its peers know nothing of.
-  if (round_.failed && graph.range().end == 0) return false;
+  if (round().failed && graph.range().end == 0) return false;
   round_.backward = next_node_number();
   round_.forward = false;
   return true;
@@ -256,11 +255,18 @@ void TorchState::set_frozen(const std::vector<at::Tensor>& parameters, bool froz
   for (const TorchWeight& weight : declared_.weights) {
     known[weight.tensor().unsafeGetTensorImpl()] = weight.handle();
   }
-  // A tensor from elsewhere gets an empty handle, which the engine refuses on every rank.
-  std::vector<Parameter> handles(parameters.size());
-  std::ranges::transform(parameters, handles.begin(), [&](const at::Tensor& tensor) {
-    return known[tensor.unsafeGetTensorImpl()];
-  });
+  std::vector<Parameter> handles;
+  for (const at::Tensor& tensor : parameters) {
+    const auto found = known.find(tensor.unsafeGetTensorImpl());
+    if (found != known.end()) handles.push_back(found->second);
+  }
+  std::int64_t strangers[] = {std::ssize(parameters) - std::ssize(handles)};
+  engine_.data_group().all_reduce(strangers);
+  engine_.tensor_group().all_reduce(strangers);
+  if (strangers[0] > 0) {
+    throw InputError(std::string(frozen ? "freeze" : "unfreeze") +
+                     "() was given a tensor that is no parameter of this trainer's module");
+  }
   frozen ? engine().freeze(handles) : engine().unfreeze(handles);
   for (TorchWeight& weight : declared_.weights) weight.set_frozen(engine_.frozen(weight.handle()));
 }

@@ -53,7 +53,11 @@ class TorchState : public std::enable_shared_from_this<TorchState> {
   std::shared_ptr<BoundScope> open(std::optional<std::size_t> unit, bool backward, Stream stream);
   /// Why backward() has refused its loss. The step fails, unless another loss comes in its place.
   void note_refusal(std::optional<std::string> cause) { round().refusal = std::move(cause); }
-  /// False if there is nothing to do. Throws InputError if step() should have come first.
+  /// Whether step() should have come between the last backward pass and this graph's forward pass.
+  bool lacks_step(const TorchGraph& graph);
+  /// Fails the step, and leaves the backward pass to the engine.
+  void refuse_backward(const std::string& cause);
+  /// False if there is nothing to do.
   bool start_backward(const TorchGraph& graph);
   /// Throws InputError if the program has changed the module behind the engine's back.
   void check_module();
