@@ -1,4 +1,4 @@
-// Which ranks share what. Nothing here communicates, and nothing else derives a group.
+// Which ranks share what. Nothing here communicates.
 #pragma once
 
 #include <optional>
@@ -21,6 +21,16 @@ struct RankGroup {
     for (int member = 0; member < size; ++member) ranks[member] = job_rank(member);
     return ranks;
   }
+
+  // `length` divides the size.
+  /// The run of so many consecutive members that this rank is in.
+  RankGroup run(int length) const {
+    return {rank % length, length, job_rank(rank - rank % length), stride};
+  }
+  /// The members that have this rank's place in each such run.
+  RankGroup rail(int length) const {
+    return {rank / length, size / length, job_rank(rank % length), stride * length};
+  }
 };
 
 struct Groups {
@@ -34,6 +44,12 @@ struct Groups {
     if (stage >= 3) weights = data;
   }
 
+  /// Whether each of several groups keeps a copy of the weights.
+  bool copies_weights() const { return weights && weights->size < data.size; }
+  /// The ranks that add their gradients together in each pass. The rest is done once a step.
+  int ranks_in_a_sum() const { return sums ? sums->size : 1; }
+  bool has_partial_sums() const { return !sums || sums->size < data.size; }
+
   /// The ranks that have the same values of a parameter that is not rank-local.
   const RankGroup& replicas(Placement placement) const {
     return placement == Placement::replicated ? everyone : data;
@@ -46,7 +62,8 @@ struct Groups {
   RankGroup everyone;
   RankGroup data;    ///< The same tensor slices, and different micro-batches.
   RankGroup tensor;  ///< The same micro-batch, and different slices.
-  // Among whom each is sharded. None: every rank keeps all of it.
+  // Among whom each is sharded: `data`, or for the last two a run of it. None: every rank keeps
+  // all.
   std::optional<RankGroup> state;  ///< Masters and moments.
   std::optional<RankGroup> sums;
   std::optional<RankGroup> weights;

@@ -10,9 +10,17 @@
 
 namespace zerort {
 
+/// In the place of a group's number of ranks.
+inline constexpr int kAllRanks = 0;
+inline constexpr int kRanksOfHost = -1;
+
 /// Sizes count elements, and each is an upper bound.
 struct ZeroSettings {
   int stage = 0;
+  /// How many consecutive ranks of the job shard each, at the stages that shard it.
+  int weights_ranks = kAllRanks;
+  int sums_ranks = kAllRanks;
+  std::int64_t hpz_partition_size = 1;
   std::int64_t reduce_bucket_size = 500'000'000;
   std::int64_t prefetch_bucket_size = 50'000'000;
   std::int64_t param_persistence_threshold = 100'000;

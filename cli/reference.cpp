@@ -69,7 +69,9 @@ Json forms_schema(const cfg::Type& type) {
   const Json usual = usual_schema(type);
   const std::string name = usual.value("type", "string");
   const bool quotable = name != "string" && name != "array";
-  return {usual, {{"$ref", quotable ? "#/definitions/quoted" : "#/definitions/unset"}}};
+  Json forms{usual, {{"$ref", quotable ? "#/definitions/quoted" : "#/definitions/unset"}}};
+  if (quotable && !type.choices.empty()) forms.push_back({{"enum", cfg::words_of(type.choices)}});
+  return forms;
 }
 
 Json& schema_of(Json& root, std::string_view path) {

@@ -101,6 +101,16 @@ class Plan {
   bool owns(const Piece& piece) const { return piece.owner == groups_.data.rank; }
   /// Whether this rank keeps the master and moments of a trainable piece, and updates it.
   bool holds_state(const Piece& piece) const { return owns(piece) || !groups_.state; }
+  /// The member of the group of sums that has the piece's. The owner is that member of its own.
+  int sum_holder(const Piece& piece) const { return piece.owner % groups_.ranks_in_a_sum(); }
+  bool holds_sum(const Piece& piece) const {
+    return sum_holder(piece) == groups_.data.rank % groups_.ranks_in_a_sum();
+  }
+  /// The member of a group of weights that keeps a copy of the piece. It keeps those of consecutive
+  /// owners, so that a flat tensor still has one equal shard for each member.
+  int copy_holder(const Piece& piece) const {
+    return piece.owner / (groups_.data.size / groups_.weights->size);
+  }
 
  private:
   struct ParameterPlan {

@@ -24,7 +24,11 @@ Buffer from_caller(const EngineOptions& options, const Device& device, std::int6
 }  // namespace
 
 Allocator make_allocator(const Job& job, const EngineOptions& options, Ledger& ledger,
-                         Device& device, Communicator& peers, const Transport& everyone) {
+                         Device& device, Connections& connections) {
+  const Transport& everyone = connections.everyone();
+  Communicator& peers = connections.communicator(job.groups.data);
+  // Only ranks that gather together know when the others have done with a buffer.
+  Communicator& gatherers = connections.communicator(job.groups.weights.value_or(job.groups.data));
   const Allocate plain = [&](std::int64_t bytes) {
     if (options.allocate) return from_caller(options, device, bytes);
     try {
@@ -39,7 +43,7 @@ Allocator make_allocator(const Job& job, const EngineOptions& options, Ledger& l
   return [&, plain](MemoryKind kind, std::string label) {
     const Allocate source = [&, plain, kind](std::int64_t bytes) {
       if (kind == MemoryKind::peer_visible) return peers.allocate_peer_visible(bytes, plain);
-      if (kind == MemoryKind::per_host) return peers.allocate_per_host(bytes, plain);
+      if (kind == MemoryKind::per_host) return gatherers.allocate_per_host(bytes, plain);
       if (kind == MemoryKind::pinned) return device.allocate_host(bytes);
       return kind == MemoryKind::pageable ? allocate_private(bytes) : plain(bytes);
     };

@@ -8,19 +8,8 @@ namespace zerort {
 /// What the ranks have agreed to train, and how this one takes part. Only which parameters are
 /// frozen, and the caller's states, ever change: see state_changes.cpp.
 struct Job {
-  Job(Settings agreed_settings, ModelSpec agreed_model, const Transport& everyone)
-      : settings(std::move(agreed_settings)),
-        model(std::move(agreed_model)),
-        batch(resolve_batch(settings, everyone.size())),
-        groups(settings.zero.stage, everyone.rank(), everyone.size(),
-               settings.tensor_parallel_size),
-        plan(model, settings.zero, settings.device, groups) {
-    for (int rank = 1; rank < groups.data.size && on_one_cpu_host; ++rank) {
-      on_one_cpu_host =
-          everyone.host_of(groups.data.job_rank(rank)) == everyone.host_of(groups.data.first);
-    }
-    overlap = settings.zero.overlap_comm.value_or(!on_one_cpu_host);
-  }
+  /// Local. Throws InputError, alike on all ranks, if the settings cannot hold on them.
+  Job(Settings agreed_settings, ModelSpec agreed_model, const Transport& everyone);
 
   Settings settings;
   ModelSpec model;
@@ -28,9 +17,9 @@ struct Job {
   Groups groups;
   Plan plan;
   /// Whether the whole data-parallel group trains on one host's CPU.
-  bool on_one_cpu_host = settings.device == DeviceKind::cpu;
+  bool on_one_cpu_host;
   /// Whether reduction and gathering run beside the caller's work.
-  bool overlap = false;
+  bool overlap;
 };
 
 }  // namespace zerort

@@ -61,7 +61,7 @@ Engine Runtime::start(const World& world, const Config& config, const Model& mod
     self->allocate_for_training();
     self->state.zero_moments();
   });
-  self->training_log.start(self->ledger.report(), self->sums.reduction().description());
+  self->training_log.start(self->ledger.report(), self->sums.description());
   self->monitors.start(*everyone);
   return Engine(self);
 }
@@ -82,8 +82,7 @@ Runtime::Runtime(Job agreed, const std::shared_ptr<Transport>& everyone, Backend
       connections(everyone, backend.connect,
                   ledger.account("inboxes", std::bind_front(&Device::allocate, &device())),
                   !device().is_host() && !job.settings.check_collectives),
-      allocator(make_allocator(job, options, ledger, device(),
-                               connections.communicator(job.groups.data), *everyone)),
+      allocator(make_allocator(job, options, ledger, device(), connections)),
       data_world(callers_world(connections, job.groups.data)),
       tensor_world(callers_world(connections, job.groups.tensor)),
       profiler({job, streams, log, *everyone, ledger, timeline()}, planned_bytes),

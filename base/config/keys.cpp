@@ -24,9 +24,12 @@ void store_model_type(Settings& settings, const Value& value) {
 }
 
 constexpr Type kDataType = choice("fp32 bf16 fp16");
+constexpr Type kGroupSize{
+    .kind = Type::Kind::integer, .low = 1, .high = INT_MAX, .choices = "all host"};
 constexpr Condition kBf16{"bf16.enabled", "true"};
 constexpr Condition kFp16{"fp16.enabled", "true"};
 constexpr Condition kSharded{"zero_optimization.stage", "1 2 3"};
+constexpr Condition kSumsSharded{"zero_optimization.stage", "2 3"};
 constexpr Condition kStage3{"zero_optimization.stage", "3"};
 constexpr Condition kAverageBefore{"zerort.reduction.average", "before"};
 constexpr Condition kTensorBoardOn{"tensorboard.enabled", "true"};
@@ -104,6 +107,9 @@ constexpr Row kEngineRows[] = {
     honoured("zero_optimization.stage3_max_live_parameters", kSize, "1e9",
              kZero<&ZeroSettings::max_live_parameters>,
              "Prefetching stops at this many gathered elements.").needing(kStage3),
+    honoured("zero_optimization.zero_hpz_partition_size", kCount, "1",
+             kZero<&ZeroSettings::hpz_partition_size>,
+             "Above 1, it takes the place of all in zerort.sharding.weights.").needing(kStage3),
     honoured("zero_optimization.offload_optimizer.device", choice("none cpu"), "none",
              kZero<&ZeroSettings::offload_optimizer>,
              "With cpu, a GPU's optimizer state lives in host memory.")
@@ -139,6 +145,12 @@ constexpr Row kEngineRows[] = {
     honoured("zerort.state", choice("full compact"), "full", into<&Settings::state>,
              "Compact keeps each moment in 8 bits, and a BF16 weight's master in 8 more bits. "
              "Full keeps them in FP32."),
+    honoured("zerort.sharding.weights", kGroupSize, R"("all")", kZero<&ZeroSettings::weights_ranks>,
+             "Each host, or each run of so many ranks, keeps all the weights between its ranks, "
+             "and fetches them from the others once a step.").needing(kStage3),
+    honoured("zerort.sharding.gradients", kGroupSize, R"("all")", kZero<&ZeroSettings::sums_ranks>,
+             "Each host, or each run of so many ranks, sums its own gradients, and adds the "
+             "others' once a step.").needing(kSumsSharded),
     honoured("zerort.timeout_seconds", {.kind = Type::Kind::real, .high = 1e9, .excludes_low = true},
              "600", into<&Settings::timeout_seconds>,
              "The longest wait for a peer. The default is the program's, if it has set its World's."),

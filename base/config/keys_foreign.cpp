@@ -6,7 +6,8 @@
 namespace zerort::cfg::rows {
 namespace {
 
-constexpr std::string_view kQuantized = "quantized collectives and weights are not implemented";
+constexpr std::string_view kQuantized =
+    "weights and gradients stay lossless, and zerort.sharding saves traffic in another way";
 constexpr std::string_view kKeptInFp32 =
     "gradient sums are always FP32, and only zerort.state makes other state smaller";
 constexpr std::string_view kAlwaysChecked =
@@ -26,11 +27,8 @@ constexpr std::string_view kLauncher = "it belongs to DeepSpeed's launcher";
 
 // clang-format off
 constexpr Row kForeignRows[] = {
-    refused("zero_optimization.zero_quantized_weights", kFlag, "false", kQuantized),
-    refused("zero_optimization.zero_quantized_nontrainable_weights", kFlag, "false", kQuantized),
-    refused("zero_optimization.zero_quantized_gradients", kFlag, "false", kQuantized),
     refused("zero_optimization.zenflow", kAnything, "", "ZenFlow is not implemented"),
-    refused("quantize_training.enabled", kFlag, "false", kQuantized),
+    refused("quantize_training.enabled", kFlag, "false", "quantized training is not implemented"),
     refused("elasticity.enabled", kFlag, "false",
             "it would choose the batch sizes; state train_batch_size, which holds on any number "
             "of ranks"),
@@ -40,6 +38,9 @@ constexpr Row kForeignRows[] = {
     no_effect("elasticity.*", "elasticity is off"),
     no_effect("zero_optimization.zeropp_loco_param", "quantized gradients are off"),
 
+    warned("zero_optimization.zero_quantized_weights", kFlag, "false", kQuantized),
+    warned("zero_optimization.zero_quantized_nontrainable_weights", kFlag, "false", kQuantized),
+    warned("zero_optimization.zero_quantized_gradients", kFlag, "false", kQuantized),
     warned("amp.enabled", kTruthy, "false", kPrecision),
     warned("torch_autocast.enabled", kTruthy, "false", kPrecision),
     warned("data_types.param_dtype", kAnything, "", kPrecision),
@@ -67,7 +68,6 @@ constexpr Row kForeignRows[] = {
     no_effect("zero_optimization.allgather_bucket_size", kSize, "5e8", kTuning),
     no_effect("zero_optimization.sub_group_size", kSize, "1e9", kTuning),
     no_effect("zero_optimization.stage3_max_reuse_distance", kSize, "1e9", kTuning),
-    no_effect("zero_optimization.zero_hpz_partition_size", kCount, "1", kTuning),
     no_effect("zero_optimization.offload_optimizer.pin_memory", kFlag, "true", kTuning),
     no_effect("zero_optimization.offload_param.pin_memory", kFlag, "true", kTuning),
     no_effect("zero_optimization.offload_optimizer.ratio", kTuning),

@@ -85,6 +85,11 @@ void reconcile_sharding(Resolution& config) {
         : zero.offload_optimizer ? "offload_optimizer, zero_optimization.offload_param"
                                  : "offload_param"));
   }
+  if (zero.hpz_partition_size > 1 && zero.weights_ranks != kAllRanks) {
+    settings.notes.emplace_back(
+        "zero_optimization.zero_hpz_partition_size: no effect here; zerort.sharding.weights is "
+        "given");
+  }
   settings.tensor_parallel_size = std::max(1, settings.tensor_parallel_size);
   if (settings.tensor_parallel_overlap && settings.tensor_parallel_size == 1) {
     settings.notes.emplace_back(

@@ -1,6 +1,6 @@
 #include "base/config/value.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <charconv>
 #include <cmath>
@@ -107,6 +107,11 @@ std::optional<Value> convert(const Node& node, const Type& type) {
     case Type::Kind::bytes:
       return bytes_value(text);
     case Type::Kind::integer:
+      if (std::optional<Value> word = choice_value(text, type)) {
+        word->integer = -word->integer;
+        return word;
+      }
+      [[fallthrough]];
     case Type::Kind::size:
       return integer_value(text, type);
     case Type::Kind::real:
@@ -133,7 +138,9 @@ std::string Type::describe() const {
     case Kind::integer:
     case Kind::size:
       if (high - low == 3) return fmt::format("{}, {}, {} or {}", low, low + 1, low + 2, high);
-      return "a whole number, " + describe_range(*this);
+      if (choices.empty()) return "a whole number, " + describe_range(*this);
+      return fmt::format("{}, or a whole number, {}", fmt::join(words_of(choices), ", "),
+                         describe_range(*this));
     case Kind::bytes:
       return "a size with its unit, such as 80GiB or 40GB";
     case Kind::real:

@@ -32,7 +32,9 @@ struct Type {
   bool excludes_high = false;
   /// A flag that DeepSpeed hands to Python's `if`, for which any other word is true.
   bool truthy = false;
-  std::string_view choices;  ///< Words, in the order of the enum that stores them.
+  /// Words, in the order of the enum that stores them. For an integer they stand for 0, -1 and so
+  /// on.
+  std::string_view choices;
 
   /// Completes "it must be".
   std::string describe() const;

@@ -18,6 +18,8 @@ struct Fabric {
   /// rank's, or else all get none.
   std::function<std::vector<Buffer>(Transport&, std::int64_t bytes, const Allocate&)> map_windows;
   std::int64_t inbox_bytes = kInboxBytes;
+  /// The end of the last call on any of its links. Copies share it, so their calls have one order.
+  std::shared_ptr<Event> links_free = std::make_shared<Event>();
 };
 
 }  // namespace zerort

@@ -17,8 +17,9 @@ GpuCommunicator::GpuCommunicator(Gpu& device, GpuKernels& kernels,
       fabric_(std::move(fabric)),
       rank_(transport->rank()),
       ranks_(transport->size()),
-      sequence_(std::make_shared<Sequence>(
-          device, transport, ranks_ > 1 ? fabric_.open_links(transport) : nullptr, std::move(log))),
+      sequence_(std::make_shared<Sequence>(device, transport,
+                                           ranks_ > 1 ? fabric_.open_links(transport) : nullptr,
+                                           std::move(log), fabric_.links_free)),
       reducer_(sequence_, kernels, transport, fabric_) {}
 
 // What the GPU has been given is left to finish, since the peers are likely to have it too. To tell

@@ -7,11 +7,12 @@
 namespace zerort {
 
 Sequence::Sequence(Gpu& device, std::shared_ptr<Transport> transport, std::unique_ptr<Links> links,
-                   std::shared_ptr<CollectiveLog> log)
+                   std::shared_ptr<CollectiveLog> log, std::shared_ptr<Event> links_free)
     : device_(device),
       transport_(std::move(transport)),
       links_(std::move(links)),
-      log_(std::move(log)) {
+      log_(std::move(log)),
+      links_free_(std::move(links_free)) {
   if (!links_) return;
   watchdog_.emplace(device, *links_, *transport_, log_ ? transport_->split(0, 0) : nullptr,
                     log_.get());
@@ -46,18 +47,18 @@ std::string Sequence::break_off(const std::string& cause) {
 
 void Sequence::transfer(std::span<const Transfer> transfers, Stream stream) {
   if (transfers.empty()) return;
-  device_.wait(stream, links_free_);
+  device_.wait(stream, *links_free_);
   links_->transfer(transfers, stream);
-  links_free_ = device_.record(stream);
+  *links_free_ = device_.record(stream);
   std::int64_t sent = 0;
   for (const Transfer& each : transfers) sent += network_bytes(each);
   transport_->count_network_bytes(sent);
 }
 
 void Sequence::reduce(const NativeReduce& reduce, Stream stream) {
-  device_.wait(stream, links_free_);
+  device_.wait(stream, *links_free_);
   links_->reduce(reduce, stream);
-  links_free_ = device_.record(stream);
+  *links_free_ = device_.record(stream);
   // A reduce-scatter's ring carries what an all-gather's does.
   transport_->count_network_bytes(
       network_bytes({Transfer::Kind::all_gather, 0, nullptr, bytes_of(reduce.type, reduce.count)}));

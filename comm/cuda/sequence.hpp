@@ -13,12 +13,13 @@ namespace zerort {
 /// The one order in which a group's GPUs, and any part of the group, use their links.
 ///
 /// NCCL's kernels wait for their peers, so two that may start in either order can deadlock. Here
-/// each starts after the last has ended, whatever their streams, and all are on one communicator.
+/// each starts after the last has ended, whatever their streams. That holds among all the
+/// sequences that share `links_free`.
 class Sequence {
  public:
   /// Collective. One rank alone has no links, and `log` is as for Connect.
   Sequence(Gpu& device, std::shared_ptr<Transport> transport, std::unique_ptr<Links> links,
-           std::shared_ptr<CollectiveLog> log);
+           std::shared_ptr<CollectiveLog> log, std::shared_ptr<Event> links_free);
 
   Gpu& device() const { return device_; }
   Transport& transport() const { return *transport_; }
@@ -44,7 +45,7 @@ class Sequence {
   std::shared_ptr<Transport> transport_;
   std::unique_ptr<Links> links_;
   std::shared_ptr<CollectiveLog> log_;
-  Event links_free_;
+  std::shared_ptr<Event> links_free_;
   std::optional<Watchdog> watchdog_;
 };
 

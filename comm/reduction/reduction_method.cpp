@@ -71,6 +71,15 @@ ReductionMethod::ReductionMethod(const Settings& settings, Topology topology)
   description += ", " + choose_average(keys, topology.ranks, *this);
 }
 
+Settings settings_for_partial_sums(Settings settings) {
+  if (settings.zero.stage < 2) return settings;
+  settings.zero.stage = 1;
+  ReductionSettings& reduction = settings.reduction;
+  reduction.predivide_factor = 1;
+  if (reduction.algorithm != ReductionAlgorithm::native) reduction.communication_type.reset();
+  return settings;
+}
+
 Traffic reduction_traffic(const Settings& settings, Topology topology, std::int64_t elements) {
   const ReductionMethod method(settings, topology);
   const auto shares = [&](double copies, DType type) {

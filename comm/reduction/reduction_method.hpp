@@ -38,6 +38,9 @@ struct ReductionMethod {
   std::string description;
 };
 
+/// For the reduction of partial sums, which is stage 1's even where groups have made them.
+Settings settings_for_partial_sums(Settings settings);
+
 /// The payload that one rank sends, on average, where all hosts have as many ranks.
 struct Traffic {
   std::int64_t within_hosts = 0;

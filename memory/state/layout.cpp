@@ -46,7 +46,7 @@ StateLayouts::StateLayouts(const ModelSpec& model, const Plan& plan, const State
   const auto has_state = [&](const Piece& piece, const ParameterSpec& spec) {
     return spec.trainable() && plan.holds_state(piece);
   };
-  gathers_in_place = options.on_one_cpu_host &&
+  gathers_in_place = options.on_one_cpu_host && !plan.groups().copies_weights() &&
                      std::ranges::none_of(model.parameters, [&](const ParameterSpec& spec) {
                        return !spec.local() && has_whole_master(spec);
                      });
@@ -70,8 +70,13 @@ StateLayouts::StateLayouts(const ModelSpec& model, const Plan& plan, const State
                    return is_shard(piece, spec) && !is_offloaded(piece, spec);
                  }};
   offloaded_weights = {model, plan, own_type, is_offloaded};
+  group_weights = {model, plan, own_type, [&](const Piece& piece, const ParameterSpec& spec) {
+                     return plan.groups().copies_weights() && !spec.local() &&
+                            !is_whole(piece, spec) &&
+                            plan.copy_holder(piece) == plan.groups().weights->rank;
+                   }};
   const auto has_sum = [&](const Piece& piece, const ParameterSpec& spec) {
-    return spec.trainable() && (plan.owns(piece) || !plan.groups().sums);
+    return spec.trainable() && plan.holds_sum(piece);
   };
   sums = {model, plan, full_precision, has_sum, /*flat=*/!plan.groups().state};
   masters = {model, plan, master_encoding, [&](const Piece& piece, const ParameterSpec& spec) {

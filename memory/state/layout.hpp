@@ -65,6 +65,8 @@ struct StateLayouts {
   Layout own_weights;
   /// Under `offload_param`, the shards that would be among own_weights.
   Layout offloaded_weights;
+  /// This rank's part of its group's copy of the weights, where the groups have copies.
+  Layout group_weights;
   Layout sums;
   /// What the weights do not hold of the masters, which for FP32 weights may be nothing.
   Layout masters;

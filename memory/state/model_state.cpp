@@ -22,6 +22,8 @@ void ModelState::allocate_weights(const Allocator& allocator) {
   allocate(kLocal, layouts_->local_weights, allocator, device, "weights");
   allocate(kOwn, layouts_->own_weights, allocator, device, "weights");
   allocate(kOffloaded, layouts_->offloaded_weights, allocator, pinned, "weights");
+  allocate(kGroup, layouts_->group_weights, allocator, plan_.offload().weights ? pinned : device,
+           "weights");
   allocate(kMasters, layouts_->masters, allocator, plan_.offload().optimizer ? pinned : device,
            "masters");
 }
@@ -43,9 +45,10 @@ void ModelState::zero_moments() {
 }
 
 void ModelState::allocate_sums(const Allocator& allocator) {
-  // Sums that are not sharded are themselves the terms of a reduction.
+  // Partial sums are themselves the terms of a reduction.
   allocate(kSums, layouts_->sums, allocator,
-           plan_.groups().sums ? MemoryKind::device : MemoryKind::peer_visible, "gradient sums");
+           plan_.groups().has_partial_sums() ? MemoryKind::peer_visible : MemoryKind::device,
+           "gradient sums");
   allocate_staging(allocator);
 }
 
@@ -62,6 +65,27 @@ void* ModelState::in_place(Stored kind, std::size_t piece) const {
 Encoded ModelState::shard(std::size_t piece, void* destination, Stream stream) const {
   Location at = locate(Stored::weights, piece);
   if (at.place == nullptr) at = locate(Stored::master, piece);
+  return on_device(at, piece, destination, stream);
+}
+
+Encoded ModelState::group_shard(std::size_t piece, void* destination, Stream stream) const {
+  const auto& [layout, place] = stores_[kGroup];
+  if (!layout->has(piece)) return {};
+  return on_device(
+      {place.get(), layout->offset(piece), layout->encoding(plan_.pieces()[piece].parameter)},
+      piece, destination, stream);
+}
+
+void ModelState::keep_for_group(std::size_t piece, const void* weights, Stream stream) {
+  const auto& [layout, place] = stores_[kGroup];
+  if (!layout->has(piece)) return;
+  const Piece& kept = plan_.pieces()[piece];
+  place->write(layout->offset(piece), layout->encoding(kept.parameter).bytes(kept.count), weights,
+               stream);
+}
+
+Encoded ModelState::on_device(const Location& at, std::size_t piece, void* destination,
+                              Stream stream) const {
   if (at.place == nullptr) return {};
   if (at.place->side() == Side::device) return {at.place->address(at.offset), at.encoding};
   // A kernel could read pinned memory too, but would keep multiprocessors waiting on the bus.

@@ -82,6 +82,10 @@ class ModelState {
   }
   /// What stage 3 gathers an owned piece from. That is `destination` if it had to be fetched.
   Encoded shard(std::size_t piece, void* destination, Stream stream) const;
+  /// The same from this rank's part of its group's copy.
+  Encoded group_shard(std::size_t piece, void* destination, Stream stream) const;
+  /// Takes the piece's gathered weights into that part, if it belongs there.
+  void keep_for_group(std::size_t piece, const void* weights, Stream stream);
 
   // A parameter's elements from `first` on, as far as this rank keeps them, in a host view. A
   // frozen parameter's master is its weights. No stream may be using them.
@@ -102,7 +106,17 @@ class ModelState {
 
  private:
   /// The first four are as in Stored.
-  enum : std::size_t { kMasters, kSums, kMoments, kWhole = 4, kLocal, kOwn, kOffloaded, kCallers };
+  enum : std::size_t {
+    kMasters,
+    kSums,
+    kMoments,
+    kWhole = 4,
+    kLocal,
+    kOwn,
+    kOffloaded,
+    kGroup,
+    kCallers
+  };
   struct Store {
     const Layout* layout = nullptr;
     std::shared_ptr<Place> place;
@@ -138,10 +152,11 @@ class ModelState {
   std::span<const Store> stores_of(Stored kind) const {
     const auto index = static_cast<std::size_t>(kind);
     if (index >= kStoredKinds) return {&stores_[kCallers + index - kStoredKinds], 1};
-    return {&stores_[index], kind == Stored::weights ? kCallers - kWhole : 1};
+    return {&stores_[index], kind == Stored::weights ? kGroup - kWhole : 1};
   }
   bool reaches(Side side, Stored kind) const;
   Location locate(Stored kind, std::size_t piece, std::int64_t first = 0) const;
+  Encoded on_device(const Location& at, std::size_t piece, void* destination, Stream stream) const;
   void* in_place(Stored kind, std::size_t piece) const;
   /// The weights, for a master that is nothing more. Otherwise `kind`.
   Stored holder_of(Stored kind, std::size_t piece) const;

@@ -12,7 +12,7 @@ DType widest_terms(const Job& job) {
   const bool wide = std::ranges::any_of(job.model.parameters, [](const ParameterSpec& spec) {
     return spec.trainable() && !spec.local() && spec.type() == DType::f32;
   });
-  return wide || !job.groups.sums ? DType::f32 : DType::bf16;
+  return wide ? DType::f32 : DType::bf16;
 }
 
 }  // namespace
@@ -21,10 +21,25 @@ GradientSums::GradientSums(const Parts& parts, Connections& connections)
     : parts_(parts),
       communicator_(connections.communicator(parts.job.groups.data)),
       norm_(parts.job.model, parts.job.plan),
-      reduction_(make_reduction(parts.job.settings,
-                                {connections, parts.job.groups.data, parts.streams.device,
-                                 parts.kernels, parts.streams.reduce, parts.streams.network()})),
-      started_(parts.job.model.parameters.size()) {}
+      started_(parts.job.model.parameters.size()) {
+  const Groups& groups = parts.job.groups;
+  const auto among = [&](const RankGroup& group, const Settings& settings) {
+    return make_reduction(settings, {connections, group, parts.streams.device, parts.kernels,
+                                     parts.streams.reduce, parts.streams.network()});
+  };
+  if (groups.sums) each_pass_ = among(*groups.sums, parts.job.settings);
+  if (groups.has_partial_sums()) {
+    each_step_ = among(groups.data.rail(groups.ranks_in_a_sum()),
+                       settings_for_partial_sums(parts.job.settings));
+  }
+}
+
+std::string GradientSums::description() const {
+  if (!each_pass_ || !each_step_) return (each_pass_ ? each_pass_ : each_step_)->description();
+  return fmt::format("in groups of {}, {}; between them once a step, {}",
+                     parts_.job.groups.sums->size, each_pass_->description(),
+                     each_step_->description());
+}
 
 void GradientSums::allocate(const Allocator& allocator) {
   const Job& job = parts_.job;
@@ -33,8 +48,11 @@ void GradientSums::allocate(const Allocator& allocator) {
     tags_.push_back(fmt::format("the reduction of bucket {} (from '{}')", tags_.size(),
                                 job.model.parameters[bucket.parameters.front()].name));
   }
-  reduction_->reserve({allocator(MemoryKind::peer_visible, "reduction buffers"),
-                       job.plan.largest_share(), widest_terms(job)});
+  const Allocate scratch = allocator(MemoryKind::peer_visible, "reduction buffers");
+  const std::int64_t share = job.plan.largest_share();
+  const int owners_of_a_holder = job.groups.data.size / job.groups.ranks_in_a_sum();
+  if (each_pass_) each_pass_->reserve({scratch, share * owners_of_a_holder, widest_terms(job)});
+  if (each_step_) each_step_->reserve({scratch, share, DType::f32});
   norm_ = {job.model, job.plan};
   norm_.allocate(allocator(MemoryKind::device, "gradient sums"),
                  allocator(MemoryKind::pinned, "gradient sums"));
@@ -57,17 +75,17 @@ void GradientSums::add_here(std::size_t parameter) {
 
 void GradientSums::reduce(std::size_t bucket, bool again) {
   const Plan& plan = parts_.job.plan;
-  squared_ = parts_.clock.last_round();
+  squared_ = parts_.clock.last_round() && !each_step_;
   std::vector<ReducePiece> pieces;
   pieces.reserve(plan.buckets()[bucket].pieces.size());
   for (const std::size_t index : pieces_in(bucket)) {
     const Piece& piece = plan.pieces()[index];
     const DType type = parts_.job.model.parameters[piece.parameter].type();
-    pieces.push_back({piece.owner, type, piece.count,
+    pieces.push_back({plan.sum_holder(piece), type, piece.count,
                       advance(parts_.buffers.held(piece.parameter), type, piece.offset),
                       sum_at(index, parts_.clock.first_round() && !again, squared_)});
   }
-  reduction_->reduce(tags_[bucket], std::move(pieces));
+  each_pass_->reduce(tags_[bucket], std::move(pieces));
   // The queue keeps a parameter's buckets in their order.
   for (const std::size_t parameter : plan.buckets()[bucket].parameters) {
     if (plan.buckets_of(parameter).last == bucket + 1) parts_.buffers.read_last(parameter);
@@ -76,10 +94,10 @@ void GradientSums::reduce(std::size_t bucket, bool again) {
 
 void GradientSums::finish_step() {
   finish_rank_local_sums();
-  if (!parts_.job.groups.sums) reduce_local_sums();
-  reduction_->finish();
+  if (each_pass_) each_pass_->finish();
+  if (each_step_) reduce_partial_sums();
   if (!parts_.job.groups.state) gather_sums();
-  if (parts_.job.groups.sums && !squared_) square();
+  if (!each_step_ && !squared_) square();
 }
 
 void GradientSums::square() {
@@ -122,18 +140,20 @@ std::vector<std::size_t> GradientSums::pieces_in(std::size_t bucket) const {
 }
 
 // In place: an owner's own term is the sum that it replaces.
-void GradientSums::reduce_local_sums() {
+void GradientSums::reduce_partial_sums() {
   const Plan& plan = parts_.job.plan;
   for (std::size_t bucket = 0; bucket < plan.buckets().size(); ++bucket) {
     std::vector<ReducePiece> terms;
     for (const std::size_t index : pieces_in(bucket)) {
       const Piece& piece = plan.pieces()[index];
-      terms.push_back({piece.owner, DType::f32, piece.count,
-                       started_[piece.parameter] ? parts_.state.sum(index) : nullptr,
+      if (!plan.holds_sum(piece)) continue;
+      terms.push_back({piece.owner / plan.groups().ranks_in_a_sum(), DType::f32, piece.count,
+                       started(piece.parameter) ? parts_.state.sum(index) : nullptr,
                        sum_at(index, true, true)});
     }
-    reduction_->reduce(tags_[bucket], std::move(terms));
+    if (!terms.empty()) each_step_->reduce(tags_[bucket], std::move(terms));
   }
+  each_step_->finish();
 }
 
 // The second shot of stage 0's all-reduce.
@@ -161,7 +181,7 @@ void GradientSums::gather_sums() {
 
 // They take the factor that the reduction gives the others, so that one scale serves all.
 void GradientSums::finish_rank_local_sums() {
-  const auto factor = static_cast<float>(reduction_->factor());
+  const auto factor = static_cast<float>(this->factor());
   std::vector<ConvertTask> scalings;
   std::vector<AccumulateTask> squarings;
   for (std::size_t parameter = 0; parameter < started_.size(); ++parameter) {

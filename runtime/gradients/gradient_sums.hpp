@@ -14,9 +14,10 @@ namespace zerort {
 
 /// Adds gradients into the FP32 sums, on the reduction stream.
 ///
-/// From stage 2 a shared parameter's gradient goes to its owners a bucket at a time. Any other is
-/// added on this rank, and below stage 2 those sums are reduced once, when the step ends. Nothing
-/// zeroes a sum: a step's first add replaces it.
+/// From stage 2 a shared parameter's gradient goes to the holders of its sums, a bucket at a time.
+/// Any other is added on this rank. Sums that have only one rank's terms, or one group's, are
+/// partial, and go to their owners when the step ends. Nothing zeroes a sum: a step's first add
+/// replaces it.
 class GradientSums {
  public:
   struct Parts {
@@ -33,11 +34,21 @@ class GradientSums {
   /// Local. Again whenever parameters have been frozen or unfrozen.
   void allocate(const Allocator& allocator);
 
-  const Reduction& reduction() const { return *reduction_; }
+  /// For the start-up log.
+  std::string description() const;
+  /// What has multiplied the terms of a finished sum.
+  double factor() const { return factor_of(each_pass_) * factor_of(each_step_); }
   /// Whether this rank adds the parameter's gradients by itself.
   bool added_here(std::size_t parameter) const;
-  /// For such a parameter: whether its sum has any of this step's gradients.
-  bool started(std::size_t parameter) const { return started_[parameter]; }
+  /// Whether its sums lack other ranks' terms until the step ends.
+  bool partial(std::size_t parameter) const { return each_step_ || added_here(parameter); }
+  double partial_factor(std::size_t parameter) const {
+    return added_here(parameter) ? 1 : factor_of(each_pass_);
+  }
+  /// After a micro-batch: whether its sums have been written in this step.
+  bool started(std::size_t parameter) const {
+    return started_[parameter] || !added_here(parameter);
+  }
 
   void add_here(std::size_t parameter);
   /// Collective. `again` says that the micro-batch has had an earlier backward pass.
@@ -55,18 +66,22 @@ class GradientSums {
   void start_step();
 
  private:
+  static double factor_of(const std::unique_ptr<Reduction>& level) {
+    return level ? level->factor() : 1;
+  }
   Sum sum_at(std::size_t piece, bool replace, bool with_squares) const;
   /// Its pieces, but for those that have been frozen.
   std::vector<std::size_t> pieces_in(std::size_t bucket) const;
-  void reduce_local_sums();
+  void reduce_partial_sums();
   void gather_sums();
   void finish_rank_local_sums();
 
   const Parts parts_;
   Communicator& communicator_;
   GradientNorm norm_;
-  std::unique_ptr<Reduction> reduction_;
-  std::vector<Tag> tags_;  // By bucket.
+  std::unique_ptr<Reduction> each_pass_;  // Within the group of sums, if there is one.
+  std::unique_ptr<Reduction> each_step_;  // Of partial sums, if there are any.
+  std::vector<Tag> tags_;                 // By bucket.
   std::vector<bool> started_;
   bool squared_ = false;  // Whether the buckets' last reduction took their squares.
 };

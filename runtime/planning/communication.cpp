@@ -28,21 +28,36 @@ double seconds_to_send(Traffic traffic, const LinkSpeeds& speeds) {
 
 void Tally::add(const Tally& other, std::int64_t times) {
   for (const auto count : {&Tally::gather_calls, &Tally::reduce_calls, &Tally::hops_within_hosts,
-                           &Tally::hops_between_hosts, &Tally::gathered_bytes}) {
+                           &Tally::hops_between_hosts}) {
     this->*count += other.*count * times;
   }
+  for (const auto& [ranks, bytes] : other.gathered_bytes) gathered_bytes[ranks] += bytes * times;
 }
 
-Communication::Communication(const Job& job, int hosts, const Tally& tally) : counts(tally) {
-  const int ranks = job.groups.data.size;
-  const Topology topology{ranks, std::min(ranks, hosts)};
+Communication::Communication(const Job& job, int ranks_per_host, const Tally& tally)
+    : counts(tally) {
+  const Groups& groups = job.groups;
+  const auto topology_of = [&](const RankGroup& group) -> Topology {
+    return {group.size, std::min(group.size, group.job_rank(group.size - 1) / ranks_per_host + 1)};
+  };
+  const int ranks = groups.data.size;
+  const Topology topology = topology_of(groups.data);
   const std::int64_t trainable = shared_elements(job.model, &ParameterSpec::trainable);
-  add_traffic(reductions, reduction_traffic(job.settings, topology, trainable),
-              job.groups.sums ? divide_up(job.batch.micro_batches, ranks) : 1);
+  if (groups.sums) {
+    add_traffic(reductions, reduction_traffic(job.settings, topology_of(*groups.sums), trainable),
+                divide_up(job.batch.micro_batches, ranks));
+  }
+  if (groups.has_partial_sums()) {
+    const int holders = groups.ranks_in_a_sum();
+    add_traffic(reductions,
+                reduction_traffic(settings_for_partial_sums(job.settings),
+                                  topology_of(groups.data.rail(holders)), trainable / holders));
+  }
 
   const bool on_cpu = job.settings.device == DeviceKind::cpu;
   const auto to_all = on_cpu ? gather_traffic : ring_traffic;
-  gathers = to_all(DType::u8, topology, tally.gathered_bytes);
+  for (const auto& [size, bytes] : tally.gathered_bytes)
+    add_traffic(gathers, to_all(DType::u8, topology_of(groups.data.run(size)), bytes));
   // On the CPU a host's ranks have one copy of the weights.
   if (on_cpu) gathers.within_hosts = 0;
   if (!job.groups.state) add_traffic(gathers, to_all(DType::f32, topology, trainable));

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 
 #include "comm/reduction/reduction_method.hpp"
 #include "runtime/job.hpp"
@@ -26,7 +27,7 @@ struct Tally {
   /// Messages that must follow one another, each of which pays a link's latency.
   std::int64_t hops_within_hosts = 0;
   std::int64_t hops_between_hosts = 0;
-  std::int64_t gathered_bytes = 0;
+  std::map<int, std::int64_t> gathered_bytes;  ///< By the size of the group.
 
   void add(const Tally& other, std::int64_t times = 1);
 };
@@ -41,7 +42,7 @@ struct LinkSpeeds {
 struct Communication {
   Communication() = default;
   /// `tally` is of a whole step. Its gathered bytes are those of weights.
-  Communication(const Job& job, int hosts, const Tally& tally);
+  Communication(const Job& job, int ranks_per_host, const Tally& tally);
 
   Traffic sent() const;
   /// If no computation hid any of it. Only a speed that is not used may be zero.

@@ -64,12 +64,23 @@ void run_update(Runtime& engine) {
 /// `tally` is what the engine's phantoms add to.
 Tally run_step(Runtime& engine, Tally& tally) {
   const Job& job = engine.job;
-  Tally step;
-  tally = {};
-  run_micro_batch(job.model, engine.scopes, engine.pass);
-  step.add(std::exchange(tally, {}), divide_up(job.batch.micro_batches, job.groups.data.size));
+  const auto count_micro_batch = [&] {
+    tally = {};
+    run_micro_batch(job.model, engine.scopes, engine.pass);
+    engine.gatherer.end_pass();
+    return std::exchange(tally, {});
+  };
+  Tally step = count_micro_batch();
+  Tally later = step;
+  // The groups' copies have now been filled, and an update outdates only those that it trains.
+  if (job.groups.copies_weights()) {
+    later = count_micro_batch();
+    engine.gatherer.refresh(job.model.trainable_parameters(), {});
+    step = count_micro_batch();
+  }
+  step.add(later, divide_up(job.batch.micro_batches, job.groups.data.size) - 1);
   run_update(engine);
-  tally.gathered_bytes = 0;  // They were no weights.
+  tally.gathered_bytes.clear();  // They were no weights.
   engine.gatherer.refresh(job.model.trainable_parameters(), {});
   step.add(tally);
   return step;
@@ -127,8 +138,7 @@ Estimate estimate(Settings settings, const ModelSpec& model, Cluster cluster) {
   result.host_bytes = neighbours * held_on_host() + result.start_up_buffer;
 
   engine.allocate_for_training();
-  const auto hosts = static_cast<int>(divide_up(cluster.ranks, cluster.ranks_per_host));
-  result.communication = {engine.job, hosts, run_step(engine, tally)};
+  result.communication = {engine.job, cluster.ranks_per_host, run_step(engine, tally)};
 
   result.report = {engine.ledger.report().allocated, {"total", 0, std::max(starting, held())}};
   result.report.allocated.push_back({"initial values", 0, result.start_up_buffer});

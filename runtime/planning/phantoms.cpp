@@ -79,7 +79,7 @@ class PhantomLinks final : public Links {
     for (const Transfer& each : transfers) {
       ++(each.is_collective() ? tally_.gather_calls : tally_.reduce_calls);
       if (each.kind == Transfer::Kind::all_gather)
-        tally_.gathered_bytes += group_->size() * each.bytes;
+        tally_.gathered_bytes[group_->size()] += group_->size() * each.bytes;
       leaves_host = leaves_host || group_->host_of(each.peer) != group_->host_of(0);
     }
     if (std::ranges::any_of(transfers, &Transfer::is_collective)) return go_round();
@@ -121,7 +121,7 @@ class PhantomTransport final : public Transport {
   void reduce_scatter(const Tag&, std::span<const ReducePiece>) override { hop(); }
   void all_gather(const Tag&, std::span<const GatherPiece> pieces) override {
     for (const GatherPiece& piece : pieces)
-      tally_.gathered_bytes += bytes_of(piece.type, piece.count);
+      tally_.gathered_bytes[size()] += bytes_of(piece.type, piece.count);
     hop();
   }
   void all_reduce(const Tag&, void*, DType, std::int64_t) override { hop(); }

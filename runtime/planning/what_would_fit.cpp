@@ -17,11 +17,20 @@ Settings compacted(Settings settings) {
   return settings;
 }
 
+bool has_groups(const ZeroSettings& zero) {
+  return (zero.stage >= 2 && zero.sums_ranks != kAllRanks) ||
+         (zero.stage == 3 && (zero.weights_ranks != kAllRanks || zero.hpz_partition_size > 1));
+}
+
 /// Ways to save memory, the cheapest in time first. Offload comes without compact state, which
 /// would change the result and save the GPU nothing more.
 std::vector<Settings> economies(Settings settings) {
   std::vector<Settings> ways;
   ZeroSettings& zero = settings.zero;
+  const bool had_groups = has_groups(zero);
+  zero.weights_ranks = zero.sums_ranks = kAllRanks;
+  zero.hpz_partition_size = 1;
+  if (had_groups) ways.push_back(settings);
   const int given_stage = zero.stage;
   for (const bool compact : {false, true}) {
     for (int stage = given_stage + (compact ? 0 : 1); stage <= 3; ++stage) {
@@ -44,6 +53,7 @@ std::string changes_between(const Settings& from, const Settings& to) {
   if (to.zero.offload_param != from.zero.offload_param)
     changes.emplace_back("offload_param.device cpu");
   if (!changes.empty()) changes.front().insert(0, "zero_optimization's ");
+  if (has_groups(from.zero)) changes.emplace_back("no sharding in groups");
   if (to.state != from.state) changes.emplace_back("zerort.state compact");
   return fmt::format("{}", fmt::join(changes, " and "));
 }

@@ -24,6 +24,11 @@ void TrainingLog::start(const MemoryReport& memory, std::string_view reduction) 
                   name_of(settings.device), trainable, name_of(settings.dtype),
                   settings.state == StateKind::compact ? " with compact state" : "",
                   format_bytes(memory.total.current_bytes)));
+  if (job_.groups.copies_weights()) {
+    log_.announce(LogLevel::info,
+                  fmt::format("each group of {} rank(s) keeps a copy of the weights",
+                              job_.groups.weights->size * tensor_ranks));
+  }
   const double clip = settings.gradient_clipping;
   log_.announce(LogLevel::info,
                 fmt::format("{} micro-batch(es) of {} a step, clipping {}; {}, overlap {}",

@@ -48,8 +48,7 @@ double Step::agree_on_norm() {
     parts_.failure.throw_everywhere();
   }
 
-  const double scale =
-      averaging_scale(totals.tokens, totals.skipped) / parts_.sums.reduction().factor();
+  const double scale = averaging_scale(totals.tokens, totals.skipped) / parts_.sums.factor();
   gradient_ = {.scale = scale, .norm = totals.norm(scale), .has_data = scale > 0};
   auto users = totals.users.begin();
   for (const ParameterSpec& parameter : parts_.job.model.parameters) {
@@ -140,7 +139,7 @@ double Step::scale_so_far(bool alone) {
 }
 
 double Step::scale_of_reduced_sums() {
-  return gradient_ ? gradient_->scale : scale_so_far(false) / parts_.sums.reduction().factor();
+  return gradient_ ? gradient_->scale : scale_so_far(false) / parts_.sums.factor();
 }
 
 void Step::prepare_edit(std::size_t parameter) {

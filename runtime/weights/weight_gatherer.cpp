@@ -17,7 +17,8 @@ WeightGatherer::WeightGatherer(const Parts& parts, const Allocator& allocator)
       positions_(parts.job.model.parameters.size()),
       unit_bundles_(parts.job.model.units.size() + 1),
       successors_(2 * parts.job.model.units.size()),
-      versions_(parts.job.model.parameters.size()) {
+      versions_(parts.job.model.parameters.size()),
+      sources_(versions_.size(), Source::owners) {
   for (std::size_t unit = 0; unit < parts.job.model.units.size(); ++unit) make_bundles(unit);
   guess_order();
 }
@@ -86,6 +87,7 @@ void WeightGatherer::refresh(std::span<const std::size_t> parameters, Stream str
   bool shared = false;
   for (const std::size_t parameter : parameters) {
     ++versions_[parameter];
+    outdate_copies(parameter);
     const ParameterSpec& spec = job.model.parameters[parameter];
     shared = shared || !spec.local();
     if (!job.groups.state || spec.local() || !job.plan.resident(parameter)) continue;
@@ -214,32 +216,58 @@ void WeightGatherer::fetch(Bundle& bundle) {
   gather(bundle);
 }
 
-std::vector<GatherPiece> WeightGatherer::pieces_to_copy(const Bundle& bundle) const {
+const RankGroup& WeightGatherer::ranks_of(Source source) const {
+  return source == Source::owners ? parts_.job.groups.data : *parts_.job.groups.weights;
+}
+
+// A flat tensor is gathered whole, so all of it comes from one source.
+void WeightGatherer::outdate_copies(std::size_t parameter) {
+  const Plan& plan = parts_.job.plan;
+  if (std::exchange(sources_[parameter], Source::owners) == Source::owners) return;
+  for (const std::size_t flat : plan.flat_tensors_of(parameter)) {
+    for (const std::size_t index : plan.flat_tensors()[flat].pieces)
+      sources_[plan.pieces()[index].parameter] = Source::owners;
+  }
+}
+
+std::byte* WeightGatherer::place_of(const Bundle& bundle, const Piece& piece) const {
+  return bundle.data + positions_[piece.parameter].offset +
+         bytes_of(parts_.job.model.parameters[piece.parameter].type(), piece.offset);
+}
+
+std::vector<GatherPiece> WeightGatherer::pieces_to_copy(const Bundle& bundle, Source source) const {
   // With none, a gather only waits until every owner has finished its update.
   if (parts_.state.gathers_in_place()) return {};
+  const Plan& plan = parts_.job.plan;
+  const bool from_owners = source == Source::owners;
   std::vector<GatherPiece> pieces;
   for (const std::size_t parameter : bundle.parameters) {
+    if (sources_[parameter] != source) continue;
     const DType type = parts_.job.model.parameters[parameter].type();
-    for (const std::size_t index : parts_.job.plan.pieces_of(parameter)) {
-      const Piece& piece = parts_.job.plan.pieces()[index];
-      void* destination = advance(bundle.data + positions_[parameter].offset, type, piece.offset);
-      const Encoded shard = parts_.state.shard(index, destination, parts_.streams.gather);
-      pieces.push_back(
-          {piece.owner, type, piece.count, destination, shard.data, shard.encoding.type});
+    for (const std::size_t index : plan.pieces_of(parameter)) {
+      const Piece& piece = plan.pieces()[index];
+      void* destination = place_of(bundle, piece);
+      const Encoded shard =
+          from_owners ? parts_.state.shard(index, destination, parts_.streams.gather)
+                      : parts_.state.group_shard(index, destination, parts_.streams.gather);
+      pieces.push_back({from_owners ? piece.owner : plan.copy_holder(piece), type, piece.count,
+                        destination, shard.data, shard.encoding.type});
     }
   }
   return pieces;
 }
 
-std::vector<Shards> WeightGatherer::shards_of(const Bundle& bundle) const {
+std::vector<Shards> WeightGatherer::shards_of(const Bundle& bundle, Source source) const {
   const Plan& plan = parts_.job.plan;
+  const int owners_in_shard = parts_.job.groups.data.size / ranks_of(source).size;
   std::vector<Shards> wholes;
   for (const std::size_t parameter : bundle.parameters) {
     for (const std::size_t index : plan.flat_tensors_of(parameter)) {
       const FlatTensor& flat = plan.flat_tensors()[index];
-      if (flat.pieces.first != plan.pieces_of(parameter).first) continue;
-      wholes.push_back(
-          {bundle.data + positions_[parameter].offset, bytes_of(flat.type, flat.shard)});
+      if (sources_[parameter] != source || flat.pieces.first != plan.pieces_of(parameter).first)
+        continue;
+      wholes.push_back({bundle.data + positions_[parameter].offset,
+                        bytes_of(flat.type, flat.shard * owners_in_shard)});
     }
   }
   return wholes;
@@ -247,11 +275,26 @@ std::vector<Shards> WeightGatherer::shards_of(const Bundle& bundle) const {
 
 void WeightGatherer::gather(Bundle& bundle) {
   // Ranks that closed their scopes in different orders would overwrite each other's weights.
-  Tag tag = fmt::format("{} to offset {}", bundle.tag, pool_.position_of(bundle.data));
-  parts_.connections.communicator(*parts_.job.groups.weights)
-      .gather_shards(std::move(tag), pieces_to_copy(bundle), shards_of(bundle),
-                     parts_.streams.gather);
+  const Tag tag = fmt::format("{} to offset {}", bundle.tag, pool_.position_of(bundle.data));
+  for (const Source source : {Source::group, Source::owners}) {
+    const auto is_from_it = [&](std::size_t parameter) { return sources_[parameter] == source; };
+    if (std::ranges::none_of(bundle.parameters, is_from_it)) continue;
+    parts_.connections.communicator(ranks_of(source))
+        .gather_shards(tag, pieces_to_copy(bundle, source), shards_of(bundle, source),
+                       parts_.streams.gather);
+  }
   bundle.ready = parts_.streams.device.record(parts_.streams.gather);
+  if (parts_.job.groups.copies_weights()) fill_copies(bundle);
+}
+
+void WeightGatherer::fill_copies(const Bundle& bundle) {
+  for (const std::size_t parameter : bundle.parameters) {
+    if (std::exchange(sources_[parameter], Source::group) == Source::group) continue;
+    for (const std::size_t index : parts_.job.plan.pieces_of(parameter)) {
+      parts_.state.keep_for_group(index, place_of(bundle, parts_.job.plan.pieces()[index]),
+                                  parts_.streams.gather);
+    }
+  }
 }
 
 void WeightGatherer::free_if_idle(Bundle& bundle) {

@@ -17,13 +17,16 @@ namespace zerort {
 /// Gives the caller whole weights: the resident ones where they lie, and at stage 3 the others for
 /// as long as a scope needs them. Below stage 3 everything is resident, and scopes find nothing to
 /// do. On one CPU host a scope lends the others where they lie, by the same rules.
+///
+/// Where groups keep copies, the first gather after a change is from the owners and fills the
+/// copies. Later ones stay within the group.
 class WeightGatherer {
  public:
   struct Parts {
     const Job& job;
     const Streams& streams;
     const Log& log;
-    const ModelState& state;
+    ModelState& state;
     Connections& connections;
     Gauge& gathered_bytes;
   };
@@ -63,6 +66,7 @@ class WeightGatherer {
     std::size_t bundle = 0;
     std::int64_t offset = 0;
   };
+  enum class Source : std::uint8_t { owners, group };
   /// A unit's forward or backward scope.
   using ScopeId = std::size_t;
 
@@ -73,9 +77,13 @@ class WeightGatherer {
   void keep_prefetched(std::vector<std::size_t> bundles);
   Buffer grow_pool(std::int64_t bytes);
   void fetch(Bundle& bundle);
-  std::vector<GatherPiece> pieces_to_copy(const Bundle& bundle) const;
-  std::vector<Shards> shards_of(const Bundle& bundle) const;
+  const RankGroup& ranks_of(Source source) const;
+  void outdate_copies(std::size_t parameter);
+  std::byte* place_of(const Bundle& bundle, const Piece& piece) const;
+  std::vector<GatherPiece> pieces_to_copy(const Bundle& bundle, Source source) const;
+  std::vector<Shards> shards_of(const Bundle& bundle, Source source) const;
   void gather(Bundle& bundle);
+  void fill_copies(const Bundle& bundle);
   void free_if_idle(Bundle& bundle);
   void warn_if_over_limit(std::size_t unit);
 
@@ -88,6 +96,7 @@ class WeightGatherer {
   std::vector<std::optional<ScopeId>> successors_;      // By scope: what followed it last time.
   std::optional<ScopeId> previous_;
   std::vector<std::int64_t> versions_;  // By parameter.
+  std::vector<Source> sources_;         // By parameter: where its next gather is from.
   const Bundle* fetching_ = nullptr;
   std::vector<std::size_t> prefetched_;
   std::int64_t elements_in_scope_ = 0;

@@ -31,13 +31,13 @@ void WholeTensors::read(Parameter parameter, Field field, std::span<float> value
   Transport& owners = parts_.connections.transport(parts_.job.groups.data);
   const Tag tag = access_tag("read", field, spec);
 
-  // In mid-accumulation, sums that each rank keeps by itself have not been reduced yet.
-  if (field == Field::gradient && !parts_.step.gradients_finished() &&
-      parts_.sums.added_here(index)) {
+  // In mid-accumulation, partial sums have not been reduced yet.
+  if (field == Field::gradient && !parts_.step.gradients_finished() && parts_.sums.partial(index)) {
     std::ranges::fill(values, 0.0F);
     if (parts_.sums.started(index)) parts_.state.read(stored_as(field), index, 0, values);
     if (!spec.local()) owners.all_reduce(tag, values.data(), DType::f32, spec.elements());
-    return scale_values(values, parts_.step.scale_so_far(spec.local()));
+    return scale_values(values,
+                        parts_.step.scale_so_far(spec.local()) / parts_.sums.partial_factor(index));
   }
 
   // Each owner applies its own scale: one that has written a gradient has scaled its sums already.

@@ -133,13 +133,34 @@ TEST_CASE("old names of keys are honoured") {
   CHECK_HAS(joined(both.warnings), "max_grad_norm is 3, but gradient_clipping is 2");
 }
 
+TEST_CASE("quantized collectives run lossless, with a warning") {
+  const std::string key = std::string("zero_optimization.zero_quantized_") +
+                          GENERATE("weights", "nontrainable_weights", "gradients");
+  const std::string warnings = joined(settings_of(Config().set(key, "true")).warnings);
+  CHECK_HAS(warnings, key);
+  CHECK_HAS(warnings, "lossless");
+}
+
+TEST_CASE("a group's size is all, host or a number of ranks") {
+  const auto ranks = [](const char* value) {
+    return settings_of(
+               Config().set("zero_optimization.stage", "3").set("zerort.sharding.weights", value))
+        .zero.weights_ranks;
+  };
+  CHECK(ranks("all") == kAllRanks);
+  CHECK(ranks("Host") == kRanksOfHost);
+  CHECK(ranks("8") == 8);
+  for (const char* value : {"0", "-1", "node", "1.5"}) {
+    CHECK_HAS(error_of<InputError>([&] { ranks(value); }), "all, host, or a whole number");
+  }
+}
+
 TEST_CASE("a feature that would change the training is refused by name") {
   using Case = std::pair<std::string, std::string>;
   const auto [key, value] = GENERATE(
       Case{"optimizer.type", "OnebitAdam"}, Case{"optimizer.params.amsgrad", "true"},
       Case{"optimizer.params.eps_inside_sqrt", "true"}, Case{"optimizer.params.lr_decay", "0.1"},
       Case{"zero_optimization.offload_param.device", "nvme"},
-      Case{"zero_optimization.zero_quantized_gradients", "true"},
       Case{"zero_optimization.zenflow", "{}"}, Case{"scheduler.params.last_batch_iteration", "5"});
   Config config = Config().set(key, value);
   const std::string error = error_of<InputError>([&] { settings_of(config); });

@@ -182,6 +182,25 @@ TEST_CASE("an estimate has the inboxes, the calls and the bytes of a job that ta
         (keys[0].second != "native"));
 }
 
+TEST_CASE("an estimate has the calls, the bytes and the memory of sharding within hosts") {
+  const Cluster cluster{4, 2, GENERATE(true, false), kSmallInbox};
+  const Assignments keys{algorithm(cluster.peer_memory ? "auto" : "native"),
+                         accumulating(3),
+                         {"zerort.sharding.weights", "host"},
+                         {"zerort.sharding.gradients", "host"}};
+  const Observed observed = observe(cluster, keys, 2);
+  const Estimate planned = estimate(settings_of(gpu_job(keys)),
+                                    ModelSpec::snapshot(Transformer().model, DType::bf16), cluster);
+  CHECK(planned.communication.counts.gather_calls == observed.counts.gather_calls);
+  CHECK(planned.communication.counts.reduce_calls == observed.counts.reduce_calls);
+  CHECK(observed.network_bytes ==
+        Approx(4 * planned.communication.sent().between_hosts).epsilon(0.02));
+  for (const char* label : {"weights", "gradient sums", "inboxes", "reduction buffers"}) {
+    CHECK(use_under(planned.report, label).peak_bytes ==
+          use_under(observed.memory, label).peak_bytes);
+  }
+}
+
 TEST_CASE("7B on 1,024 GPUs makes no more calls than on 8") {
   const auto counts = [](int ranks, const char* name) {
     return planned_stage(

@@ -70,7 +70,8 @@ TEST_CASE("a backward pass that is refused for one trainer fails the others' ste
   TorchTrainer other = recipe.trainer(lone_rank(), other_net);
   TorchTrainer trainer = recipe.trainer(lone_rank(), net);
   trainer.backward(loss_of(net, 0));
-  error_of<InputError>([&] { backward(loss_of(other_net, 1) + loss_of(net, 1), {other, trainer}); });
+  error_of<InputError>(
+      [&] { backward(loss_of(other_net, 1) + loss_of(net, 1), {other, trainer}); });
   CHECK_HAS(error_of<InputError>([&] { other.step(); }), "was given a second gradient");
 }
 
