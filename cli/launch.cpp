@@ -28,10 +28,10 @@ namespace {
 constexpr std::chrono::seconds kGrace{2};
 
 /// This launcher's place among the job's launchers.
-Placement place_host(const LaunchArguments& arguments) {
+Position position_of_host(const LaunchArguments& arguments) {
   // `--nnodes 1` lets each of srun's tasks run a job of its own.
-  const std::optional<Placement> task = arguments.hosts == 1 ? std::nullopt : placement_by_slurm();
-  Placement host = task.value_or(Placement{.meeting = {"", kDefaultMeetingPort}});
+  const std::optional<Position> task = arguments.hosts == 1 ? std::nullopt : position_by_slurm();
+  Position host = task.value_or(Position{.meeting = {"", kDefaultMeetingPort}});
   if (!arguments.host_number && arguments.hosts.value_or(host.size) != host.size) {
     fail("--nnodes is {}, so --node-rank must say which host this is", *arguments.hosts);
   }
@@ -50,7 +50,7 @@ Placement place_host(const LaunchArguments& arguments) {
 /// here, and named by their rank in the job.
 class Processes {
  public:
-  Processes(int ranks, Placement host)
+  Processes(int ranks, Position host)
       : host_(std::move(host)),
         segment_(Segment::create(ranks)),
         address_(format_address(segment_->address())) {
@@ -173,7 +173,7 @@ class Processes {
     }
   }
 
-  Placement host_;
+  Position host_;
   std::shared_ptr<Segment> segment_;
   std::string address_;
   sigset_t awaited_{};
@@ -190,7 +190,7 @@ class Processes {
 
 int launch(const LaunchArguments& arguments, const std::vector<std::string>& command) {
   if (command.empty()) fail("launch needs a program to run");
-  Processes job(arguments.ranks, place_host(arguments));
+  Processes job(arguments.ranks, position_of_host(arguments));
   for (int rank = 0; rank < arguments.ranks; ++rank) job.start(rank, command);
   return job.wait();
 }

@@ -33,9 +33,9 @@ World join_hosts(const Rendezvous& rendezvous, const std::string& ip_address) {
                                                  rendezvous, joining_timeout()));
 }
 
-MeetingTerms meeting_terms(const Placement& placement) {
-  MeetingTerms terms{placement.meeting,       placement.at_store, placement.job,
-                     text_in("ZERORT_TOKEN"), joining_timeout(),  kMeetingVersion};
+MeetingTerms meeting_terms(const Position& position) {
+  MeetingTerms terms{position.meeting,        position.at_store, position.job,
+                     text_in("ZERORT_TOKEN"), joining_timeout(), kMeetingVersion};
   if (const std::string chosen = text_in(kMeetingVariable); !chosen.empty()) {
     const std::optional<HostPort> place = HostPort::parse(chosen);
     if (!place) fail("the environment has {}={}; it must be HOST:PORT", kMeetingVariable, chosen);
@@ -44,18 +44,18 @@ MeetingTerms meeting_terms(const Placement& placement) {
   }
   if (terms.place.host.empty()) {
     fail<CommunicationError>("the job has {} ranks, but MASTER_ADDR does not say where they meet",
-                             placement.size);
+                             position.size);
   }
   return terms;
 }
 
 /// `segment` is the launcher's, if it has made one.
-World join_placed(const Placement& placement, std::shared_ptr<Segment> segment = {}) {
-  if (placement.size == 1) return WorldState::wrap(ShmTransport::join(Segment::create(1), 0, 0, 0));
-  const Meeting meeting(meeting_terms(placement), placement.rank, placement.size);
+World join_at(const Position& position, std::shared_ptr<Segment> segment = {}) {
+  if (position.size == 1) return WorldState::wrap(ShmTransport::join(Segment::create(1), 0, 0, 0));
+  const Meeting meeting(meeting_terms(position), position.rank, position.size);
   const World::AllGather all_gather = [&](auto mine, auto all) { meeting.all_gather(mine, all); };
   return join_hosts(
-      {placement.rank, placement.size, all_gather, placement.local_rank, std::move(segment)},
+      {position.rank, position.size, all_gather, position.local_rank, std::move(segment)},
       meeting.ip_address());
 }
 
@@ -81,7 +81,7 @@ World join_launched(int size) {
   }
   tie_to_lifeline(*segment, address->process);
   if (spans_hosts) {
-    return join_placed({*rank, size, *rank % here, text_in(kJobVariable)}, std::move(segment));
+    return join_at({*rank, size, *rank % here, text_in(kJobVariable)}, std::move(segment));
   }
   return WorldState::wrap(ShmTransport::join(std::move(segment), *rank, *rank, *rank));
 }
@@ -122,12 +122,12 @@ World World::from_environment() {
   if (const char* variable = under_torchrun ? nullptr : mpi_size_variable()) {
     return WorldState::wrap(join_mpi_job(variable, *number_in(variable)));
   }
-  if (const std::optional<Placement> placed = placement_by_variables()) return join_placed(*placed);
-  if (const std::optional<Placement> task = placement_by_slurm()) return join_placed(*task);
+  if (const std::optional<Position> given = position_by_variables()) return join_at(*given);
+  if (const std::optional<Position> task = position_by_slurm()) return join_at(*task);
   if (const int size = number_in("WORLD_SIZE").value_or(1); size > 1) {
     fail<CommunicationError>("WORLD_SIZE is {}, but RANK is not set", size);
   }
-  return join_placed({});
+  return join_at({});
 }
 
 World World::from_callback(int rank, int size, const AllGather& all_gather) {

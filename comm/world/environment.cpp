@@ -8,7 +8,7 @@
 namespace zerort {
 namespace {
 
-Placement rank_and_size_in(const char* rank_variable, const char* size_variable) {
+Position rank_and_size_in(const char* rank_variable, const char* size_variable) {
   const std::optional<int> rank = number_in(rank_variable);
   const int size = *number_in(size_variable);
   if (!rank) fail("{} is {}, but {} is not set", size_variable, size, rank_variable);
@@ -44,30 +44,30 @@ std::optional<int> number_in(const char* variable) {
   return value;
 }
 
-std::optional<Placement> placement_by_variables() {
+std::optional<Position> position_by_variables() {
   if (!number_in("WORLD_SIZE") || !number_in("RANK")) return std::nullopt;
-  Placement placement = rank_and_size_in("RANK", "WORLD_SIZE");
-  if (placement.size == 1) return placement;
+  Position position = rank_and_size_in("RANK", "WORLD_SIZE");
+  if (position.size == 1) return position;
   // Some scripts write -1 for "none".
-  if (text_in("LOCAL_RANK") != "-1") placement.local_rank = number_in("LOCAL_RANK");
-  placement.job = text_in("TORCHELASTIC_RUN_ID");
-  placement.meeting = master_or({"", kDefaultMeetingPort});
-  placement.at_store = text_in("TORCHELASTIC_USE_AGENT_STORE") == "True";
-  return placement;
+  if (text_in("LOCAL_RANK") != "-1") position.local_rank = number_in("LOCAL_RANK");
+  position.job = text_in("TORCHELASTIC_RUN_ID");
+  position.meeting = master_or({"", kDefaultMeetingPort});
+  position.at_store = text_in("TORCHELASTIC_USE_AGENT_STORE") == "True";
+  return position;
 }
 
-std::optional<Placement> placement_by_slurm() {
+std::optional<Position> position_by_slurm() {
   // Only a step has this one. A batch script has SLURM_PROCID and SLURM_NTASKS too.
   if (number_in("SLURM_STEP_NUM_TASKS").value_or(1) < 2) return std::nullopt;
-  Placement placement = rank_and_size_in("SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
-  placement.local_rank = number_in("SLURM_LOCALID");
+  Position position = rank_and_size_in("SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
+  position.local_rank = number_in("SLURM_LOCALID");
   const std::int64_t job = number_in("SLURM_JOB_ID").value_or(0);
   const std::int64_t step = number_in("SLURM_STEP_ID").value_or(0);
-  placement.job = fmt::format("{}.{}", job, step);
+  position.job = fmt::format("{}.{}", job, step);
   // Steps that share a node get different ports, below those that Linux hands out by itself.
   const auto port = static_cast<int>(20000 + (97 * job + step) % 9000);
-  placement.meeting = master_or({first_of_node_list(text_in("SLURM_STEP_NODELIST")), port});
-  return placement;
+  position.meeting = master_or({first_of_node_list(text_in("SLURM_STEP_NODELIST")), port});
+  return position;
 }
 
 std::string first_of_node_list(std::string_view list) {

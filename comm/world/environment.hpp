@@ -12,7 +12,7 @@ namespace zerort {
 inline constexpr int kDefaultMeetingPort = 29500;
 
 /// A process's place in its job.
-struct Placement {
+struct Position {
   int rank = 0;
   int size = 1;
   std::optional<int> local_rank;
@@ -28,9 +28,9 @@ std::string text_in(const char* variable);
 std::optional<int> number_in(const char* variable);
 
 /// From RANK and WORLD_SIZE, as torchrun, `deepspeed` and Kubernetes operators set them.
-std::optional<Placement> placement_by_variables();
+std::optional<Position> position_by_variables();
 /// If srun has started this as one of several tasks.
-std::optional<Placement> placement_by_slurm();
+std::optional<Position> position_by_slurm();
 
 /// Of a list such as "n[01-03,7],m5".
 std::string first_of_node_list(std::string_view list);

@@ -14,7 +14,7 @@
 namespace zerort {
 
 /// Collective. The ranks of `communicator`, which may be blocking or not, as World::from_callback()
-/// joins them: on one host only. Its GPU becomes the calling thread's, and so that of the engines
+/// joins them, on any hosts. Its GPU becomes the calling thread's, and so that of the engines
 /// which it starts.
 ///
 /// It is used only before this returns, and stays the caller's. zerort makes communicators of its

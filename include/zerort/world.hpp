@@ -42,11 +42,11 @@ class ZERORT_API World {
   /// Fills `all` with every rank's `mine`, in rank order.
   using AllGather = std::function<void(std::span<const std::byte> mine, std::span<std::byte> all)>;
 
-  /// Collective. Joins the job that `zerort launch`, mpirun or srun started; without one, this
-  /// process is the only rank. Throws if the environment names ranks that cannot be reached.
+  /// Collective. Joins the job that `zerort launch`, torchrun, mpirun or srun started, or that RANK
+  /// and WORLD_SIZE describe; without one, this process is the only rank.
   static World from_environment();
-  /// Collective. Joins ranks on one host that the program has connected itself; several hosts
-  /// need MPI. `all_gather` is called only before this returns.
+  /// Collective. Joins ranks that the program has connected itself; those on several hosts need
+  /// libfabric. `all_gather` is called only before this returns.
   static World from_callback(int rank, int size, const AllGather& all_gather);
   /// Local. Runs `body` as `size` ranks, each on a thread of its own, and rethrows the first error.
   static void run_threads(int size, const std::function<void(World&)>& body);

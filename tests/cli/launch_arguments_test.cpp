@@ -20,4 +20,16 @@ TEST_CASE("launch exits as its program did, or with 2 for bad arguments") {
   CHECK(run_to_end({ZERORT_BIN_DIR "/zerort", "launch", "-n"}).code == 2);
 }
 
+TEST_CASE("launch numbers a host's ranks by torchrun's flags, and names what they lack") {
+  const auto on_second_host = [](Words flags) {
+    flags.insert(flags.end(), {"sh", "-c", "echo $ZERORT_RANK/$ZERORT_WORLD_SIZE $ZERORT_MEETING"});
+    return run_to_end(launched(1, flags));
+  };
+  CHECK(on_second_host({"--nnodes", "3", "--node_rank=1", "--master-addr", "head"}).out ==
+        "1/3 head:29500\n");
+  CHECK_HAS(on_second_host({"--nnodes", "3", "--master-addr", "head"}).err, "--node-rank must say");
+  CHECK_HAS(on_second_host({"--nnodes", "3", "--node-rank", "1"}).err, "--master-addr must name");
+  CHECK_HAS(on_second_host({"--node-rank", "1"}).err, "--node-rank is 1, but --nnodes is 1");
+}
+
 }  // namespace zerort::test

@@ -31,6 +31,13 @@ TEST_CASE("ranks joined by a callback conform") {
   check_conformance(std::identity(), "callback=8");
 }
 
+TEST_CASE("libfabric conforms with uneven hosts whose ranks interleave") {
+  NEED_LIBFABRIC();
+  const ReservedPort port;
+  check_conformance([&](Words command) { return side_by_side(port, "aabcb", std::move(command)); },
+                    "environment");
+}
+
 TEST_CASE("MPI conforms with every rank on a host of its own") {
   NEED_MPI();
   check_conformance_on("abcdefgh");

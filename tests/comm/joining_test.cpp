@@ -29,7 +29,13 @@ TEST_CASE("a killed rank ends the others") {
 
 TEST_CASE("ranks that cannot be reached are an error, not a job of one") {
   CHECK_HAS(check_fails({"env", "WORLD_SIZE=4", ZERORT_COMM_RANKS, "environment", "hosts"}),
-            "WORLD_SIZE is 4, but zerort cannot reach those ranks");
+            "WORLD_SIZE is 4, but RANK is not set");
+  CHECK_HAS(
+      check_fails({"env", "WORLD_SIZE=4", "RANK=1", ZERORT_COMM_RANKS, "environment", "hosts"}),
+      "MASTER_ADDR does not say where they meet");
+  CHECK_HAS(
+      check_fails({"env", "WORLD_SIZE=4", "RANK=4", ZERORT_COMM_RANKS, "environment", "hosts"}),
+      "RANK is 4, but WORLD_SIZE is 4");
   CHECK_HAS(check_fails({"env", "PMI_SIZE=two", ZERORT_COMM_RANKS, "environment", "hosts"}),
             "PMI_SIZE=two");
 }
@@ -92,15 +98,21 @@ TEST_CASE("MPI: a killed or stopped rank ends the job") {
             "rank 2 did not come to a barrier within 0.3 s");
 }
 
-TEST_CASE("MPI without threads, and a callback, serve one host and refuse several") {
+TEST_CASE("MPI without threads serves one host, and refuses several") {
   NEED_MPI();
-  for (const char* join : {"mpi_single", "mpi_callback"}) {
-    CHECK_HAS(check_succeeds(under_mpirun("aaaa", ranks_doing("hosts", join))), "0.0 0.1 ");
-  }
+  CHECK_HAS(check_succeeds(under_mpirun("aaaa", ranks_doing("hosts", "mpi_single"))), "0.0 0.1 ");
   CHECK_HAS(check_fails(under_mpirun("aabb", ranks_doing("hosts", "mpi_single"))),
             "MPI_THREAD_MULTIPLE");
-  CHECK_HAS(check_fails(under_mpirun("aabb", ranks_doing("hosts", "mpi_callback"))),
-            "ranks 0 and 1 are on different hosts");
+}
+
+TEST_CASE("a callback over MPI joins several hosts") {
+  NEED_MPI();
+  const Words job = under_mpirun("aabb", ranks_doing("hosts", "mpi_callback"));
+  if (built_with_libfabric()) {
+    CHECK_HAS(check_succeeds(job), "0.0 1.0 ");
+  } else {
+    CHECK_HAS(check_fails(job), "ranks 0 and 1 are on different hosts");
+  }
 }
 
 }  // namespace zerort::test

@@ -82,6 +82,14 @@ void await_suspension(World& world) {
   world.barrier();
 }
 
+/// Long enough for the others to probe the last rank twice.
+void come_late(World& world) {
+  if (world.rank() == world.size() - 1) std::this_thread::sleep_for(std::chrono::seconds(2));
+  world.barrier();
+}
+
+std::atomic<bool> terminated = false;
+
 void run_part(World& world, std::string_view part) {
   world.set_timeout(std::chrono::seconds(100));
   if (part == "hosts") return print_hosts(world);
@@ -93,6 +101,8 @@ void run_part(World& world, std::string_view part) {
   if (part == "deadlock") return cross_waits(world, "false");
   if (part == "overlapped_deadlock") return cross_waits(world, "true");
   if (part == "suspension") return await_suspension(world);
+  if (part == "late") return come_late(world);
+  if (part == "handler") return expect(std::raise(SIGTERM) == 0 && terminated, "no handler ran");
   if (part == "allocate") return static_cast<void>(world.allocate(300 << 20));
   lose_last_rank(world, part);
 }
@@ -180,6 +190,9 @@ void run_job(const std::string& join, const Body& body) {
 int main(int argc, char** argv) {
   try {
     if (argc != 3) throw std::invalid_argument("usage: comm_ranks JOIN PART");
+    if (std::string_view(argv[2]) == "handler") {
+      std::signal(SIGTERM, [](int) { zerort::test::terminated = true; });
+    }
     zerort::test::run_job(argv[1],
                           [&](zerort::World& world) { zerort::test::run_part(world, argv[2]); });
     return 0;

@@ -1,0 +1,97 @@
+// Jobs that other launchers start, by the variables that their manuals list. The real torchrun and
+// Slurm are for scripts/check-launchers.sh.
+#include "comm/world/environment.hpp"
+#include "tests/comm/jobs.hpp"
+
+namespace zerort::test {
+namespace {
+
+constexpr const char* kAsTask =
+    "SLURM_PROCID=$r SLURM_STEP_NUM_TASKS=$n SLURM_JOB_ID=7 SLURM_STEP_ID=0 ";
+constexpr const char* kAsRank = "RANK=$r WORLD_SIZE=$n ";
+
+Finished run_side_by_side(const std::string& hosts, const char* part,
+                          const std::string& prefix = kAsRank) {
+  const ReservedPort port;
+  return run_to_end(side_by_side(port, hosts, {ZERORT_COMM_RANKS, "environment", part}, prefix));
+}
+
+/// Each rank's host and local rank, or the job's errors.
+std::string places_of(const std::string& hosts, const std::string& prefix = kAsRank) {
+  const Finished job = run_side_by_side(hosts, "hosts", prefix);
+  return job.code == 0 ? job.out : job.err;
+}
+
+int times_in(const std::string& text, const std::string& part) {
+  int times = 0;
+  for (std::size_t at = 0; (at = text.find(part, at)) != std::string::npos; ++at) ++times;
+  return times;
+}
+
+}  // namespace
+
+TEST_CASE("RANK and WORLD_SIZE join the ranks of one host without libfabric") {
+  CHECK(places_of("aaa", kAsRank + std::string("FI_PROVIDER=none")) == "0.0 0.1 0.2 ");
+  CHECK(places_of("aa", kAsRank + std::string("LOCAL_RANK=$((1 - r))")) == "0.1 0.0 ");
+}
+
+TEST_CASE("srun's tasks join, unless they are torchrun's agents or a batch script") {
+  CHECK(places_of("aa", kAsTask) == "0.0 0.1 ");
+  CHECK(places_of("aaa", kAsRank + std::string("TORCHELASTIC_RUN_ID=none PMI_SIZE=2 "
+                                               "SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=0")) ==
+        "0.0 0.1 0.2 ");
+  CHECK(places_of("a", "SLURM_PROCID=0 SLURM_NTASKS=4") == "0.0 ");
+}
+
+TEST_CASE("the first of Slurm's nodes is read from its compressed list") {
+  CHECK(first_of_node_list("gpu7") == "gpu7");
+  CHECK(first_of_node_list("b,a[1-2]") == "b");
+  CHECK(first_of_node_list("n[01-03,7],m5") == "n01");
+  CHECK(first_of_node_list("rack[3,5]-n[10-12].ib") == "rack3-n10.ib");
+  CHECK_HAS(error_of<InputError>([] { first_of_node_list("n[1-"); }), "lacks a ]");
+}
+
+TEST_CASE("zerort launch joins its hosts by torchrun's flags, or by srun's variables") {
+  NEED_LIBFABRIC();
+  const std::string launch = ZERORT_BIN_DIR "/zerort launch --nproc_per_node=2 ";
+  CHECK(places_of("aa", launch + "--nnodes $n --node-rank $r --master-addr 127.0.0.1 "
+                                 "--master-port $MASTER_PORT") == "0.0 0.1 1.0 1.1 ");
+  CHECK(places_of("aa", kAsTask + launch) == "0.0 0.1 1.0 1.1 ");
+  CHECK(places_of("aa", kAsTask + launch + "--nnodes 1") == "0.0 0.1 0.0 0.1 ");
+}
+
+TEST_CASE("ranks in user and process namespaces of their own share memory, and see a death") {
+  if (run_to_end({"env", "unshare", "--map-root-user", "--pid", "--fork", "true"}).code != 0) {
+    SKIP_TEST("this system gives no namespaces");
+  }
+  // Each is process 2 there, since process 1 could not kill itself.
+  const std::string apart =
+      kAsRank + std::string(R"(unshare --map-root-user --pid --fork sh -c '"$@"; exit $?' -)");
+  CHECK(places_of("aaa", apart) == "0.0 0.1 0.2 ");
+  CHECK(times_in(run_side_by_side("aaa", "kill", apart).err, "rank 2 died while") == 2);
+}
+
+TEST_CASE("libfabric: a rank that is alone on its host is named when it dies, and not when late") {
+  NEED_LIBFABRIC();
+  CHECK(times_in(run_side_by_side("aab", "kill").err, "rank 2 died or was cut off") == 2);
+  CHECK(run_side_by_side("ab", "late").code == 0);
+}
+
+TEST_CASE("libfabric: an error on one host ends the others, who quote it") {
+  NEED_LIBFABRIC();
+  CHECK(times_in(run_side_by_side("aab", "throw").err,
+                 "rank 2's last error was: the data ran out") == 2);
+}
+
+TEST_CASE("libfabric leaves the program's signal handlers in place") {
+  NEED_LIBFABRIC();
+  CHECK(run_side_by_side("ab", "handler").code == 0);
+}
+
+TEST_CASE("a network that one rank cannot open is an error on all") {
+  const std::string errors = places_of("ab", kAsRank + std::string("ZERORT_INTERFACE=lo${r#0}"));
+  CHECK(times_in(errors, built_with_libfabric() ? "rank 1: ZERORT_INTERFACE is lo1, but"
+                                                : "built without libfabric") == 2);
+}
+
+}  // namespace zerort::test
