@@ -71,6 +71,10 @@ for host in 0 1; do
       unavailable "the link cannot be slowed"
   fi
 done
+# The kernel can take a second to say that the link runs, and libfabric passes over it until then.
+for host in 0 1; do
+  until [[ $(on $host ip link show wire) == *'state UP'* ]]; do sleep 0.02; done
+done
 
 # Nothing outside these namespaces can reach the daemons, so they check nobody's identity.
 start_slurm() {

@@ -59,9 +59,16 @@ fi_info* choose_offer(fi_info* offers, const std::string& ip_address) {
     if (std::strcmp(offer->fabric_attr->prov_name, first->fabric_attr->prov_name) != 0) continue;
     if (!ip_address.empty() && ip_address_of(*offer) == ip_address) return offer;
   }
-  if (first != nullptr) return first;
-  fail("{} is {}, but libfabric has only {}", kInterfaceVariable, interface,
-       fmt::join(interfaces, ", "));
+  if (first == nullptr) {
+    fail("{} is {}, but libfabric has only {}", kInterfaceVariable, interface,
+         fmt::join(interfaces, ", "));
+  }
+  if (interface == nullptr && ip_address_of(*first) == "127.0.0.1") {
+    fail<CommunicationError>(
+        "libfabric finds no interface running but the loopback; if all ranks share that, set {}=lo",
+        kInterfaceVariable);
+  }
+  return first;
 }
 
 }  // namespace

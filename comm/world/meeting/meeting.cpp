@@ -166,7 +166,8 @@ void Meeting::all_gather(std::span<const std::byte> mine, std::span<std::byte> a
 std::string Meeting::ip_address() const {
   const auto far = std::ranges::find_if(
       connections_, [](const Socket& each) { return !each.local().is_loopback(); });
-  return (far != connections_.end() ? *far : connections_.front()).local().host;
+  if (far != connections_.end()) return far->local().host;
+  return "127.0.0.1";  // Ranks that met by different loopback addresses must agree on one.
 }
 
 }  // namespace zerort
