@@ -210,7 +210,7 @@ TEST_CASE("a freeze that runs out of memory at any point has changed nothing", "
   ScalarAdam expected;
   for (const double gradient : {1, -3}) expected.update(gradient);
   int refusals = 0;
-  for (bool refused = true; refused; refusals += refused ? 1 : 0) {
+  for (;; ++refusals) {
     int allowed = -1;
     const auto allocate = [&](std::size_t bytes) {
       if (allowed-- == 0) throw MemoryError("no more");
@@ -220,8 +220,8 @@ TEST_CASE("a freeze that runs out of memory at any point has changed nothing", "
             {.allocate = allocate});
     step_with(rig, {0}, 1);
     allowed = refusals;
-    refused = error_of([&] { rig.engine.freeze({rig.parameters[0]}); }).ends_with("no more");
-    if (!refused) break;
+    error_of<MemoryError>([&] { rig.engine.freeze({rig.parameters[0]}); });
+    if (rig.engine.frozen(rig.parameters[0])) break;
     step_with(rig, {0}, -3);
     CHECK(farthest_from(rig.read(0), expected.weight) < 1e-6);
   }

@@ -49,13 +49,6 @@ void throw_at(Rig& rig, Pass pass, int place) {
   });
 }
 
-Floats all_masters(Rig& rig) {
-  Floats all;
-  for (const std::size_t tensor : {0, 1, 2})
-    std::ranges::copy(rig.read(tensor), std::back_inserter(all));
-  return all;
-}
-
 struct Warnings {
   EngineOptions options() {
     return {.log = [this](LogLevel level, std::string_view line) {

@@ -52,14 +52,6 @@ void run_grouped_steps(Rig& rig, int until) {
   }
 }
 
-Floats all_masters(Rig& rig) {
-  Floats all;
-  for (std::size_t tensor = 0; tensor < rig.parameters.size(); ++tensor) {
-    for (const float value : rig.read(tensor)) all.push_back(value);
-  }
-  return all;
-}
-
 /// Seven micro-batches a step, so that some ranks are idle in the last round.
 Floats trained_on(const std::vector<int>& hosts, int stage, const Keys& keys, int steps = 3) {
   const auto all = on_hosts(hosts, [&](World& world) {

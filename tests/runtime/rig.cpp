@@ -123,6 +123,14 @@ Floats Rig::weights(std::size_t tensor) {
   return get(engine, scope[parameters[tensor]]);
 }
 
+Floats all_masters(Rig& rig) {
+  Floats all;
+  for (std::size_t tensor = 0; tensor < rig.parameters.size(); ++tensor) {
+    for (const float value : rig.read(tensor)) all.push_back(value);
+  }
+  return all;
+}
+
 bool same_bits(const Floats& a, const Floats& b) {
   return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](float x, float y) {
     return std::bit_cast<std::uint32_t>(x) == std::bit_cast<std::uint32_t>(y);

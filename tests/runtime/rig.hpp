@@ -87,6 +87,8 @@ auto on_ranks(int ranks, const Body& body) {
   return results;
 }
 
+/// Of every tensor, end to end.
+Floats all_masters(Rig& rig);
 bool same_bits(const Floats& a, const Floats& b);
 /// The largest difference between an element and `expected`. NaN if there are none.
 double farthest_from(const Floats& values, double expected);
