@@ -57,7 +57,8 @@ TEST_CASE("a plan covers every element once, and shares the blocks evenly") {
     CAPTURE(trial);
     const ModelSpec model = random_model(random);
     const int ranks = 1 + static_cast<int>(random() % 7);
-    const ZeroSettings zero{static_cast<int>(random() % 4), std::int64_t{1} << random() % 17};
+    const ZeroSettings zero{.stage = static_cast<int>(random() % 4),
+                            .reduce_bucket_size = std::int64_t{1} << random() % 17};
     const Plan plan(model, zero, DeviceKind::cpu, {zero.stage, 0, ranks});
     REQUIRE(covers_each_element_once(model, plan));
 
@@ -87,7 +88,8 @@ TEST_CASE("all ranks plan alike, and hold one aligned master for each element am
     CAPTURE(trial);
     const ModelSpec model = random_model(random);
     const int ranks = 2 + static_cast<int>(random() % 4);
-    const ZeroSettings zero{1 + static_cast<int>(random() % 3), 2000};
+    const ZeroSettings zero{.stage = 1 + static_cast<int>(random() % 3),
+                            .reduce_bucket_size = 2000};
     const Plan first(model, zero, DeviceKind::cpu, {zero.stage, 0, ranks});
     for (int rank = 0; rank < ranks; ++rank) {
       const Plan plan(model, zero, DeviceKind::cpu, {zero.stage, rank, ranks});
