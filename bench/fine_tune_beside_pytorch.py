@@ -2,8 +2,8 @@
 """Times torch_gpt on two CPU ranks beside plain PyTorch in one process, and takes their memory.
 
 Both get the same weights, batches and optimizer. torch_gpt trains in BF16 with no variable set.
-PyTorch has all the cores, BF16 autocast, its fused AdamW and GELU, and the quicker of two settings
-of malloc. The runs take turns, since a machine's speed drifts.
+PyTorch has all the cores, BF16 autocast, its fused AdamW and GELU, and runs with each of two
+settings of malloc. The runs take turns, since a machine's speed drifts.
 Needs: pip install torch transformers psutil
 """
 
@@ -101,8 +101,8 @@ def peak_mebibytes(job: Job) -> float:
                 sums.append(sum(child.memory_full_info().pss for child in children))
 
     Thread(target=sample, daemon=True).start()
-    for step, _ in enumerate(job(WARM_STEPS + 2)):
-        if step == WARM_STEPS:  # A rank that leaves hands its share of a page to the other.
+    for step, _ in enumerate(job(WARM_STEPS + 1)):
+        if step == WARM_STEPS - 1:  # A rank that leaves hands its share of a page to the other.
             done.set()
     return max(sums) / 2**20
 
@@ -120,12 +120,13 @@ def compare(args: argparse.Namespace, context: int) -> None:
             losses[name], taken = timed(job, args.steps)
             seconds[name] += taken
 
-    print(f"{f'{context} tokens a sequence':26}{'seconds':>9}{'MiB':>7}{'last loss':>11}")
+    print(
+        f"{f'{context} tokens a sequence':26}{'seconds':>9}{'MiB':>7}{'last loss':>11}  time ratio"
+    )
     medians = {name: statistics.median(taken) for name, taken in seconds.items()}
     for name, job in jobs.items():
-        print(f"{name:26}{medians[name]:9.3f}{peak_mebibytes(job):7.0f}{losses[name][-1]:11.4f}")
-    ours = medians.pop("torch_gpt")
-    print(f"torch_gpt is {min(medians.values()) / ours:.2f} times as fast.", flush=True)
+        figures = f"{medians[name]:9.3f}{peak_mebibytes(job):7.0f}{losses[name][-1]:11.4f}"
+        print(f"{name:26}{figures}{medians[name] / medians['torch_gpt']:12.2f}", flush=True)
     pairs = zip(losses["torch_gpt"], losses["PyTorch"], strict=True)
     if not all(abs(our / their - 1) <= TOLERANCE for our, their in pairs):
         sys.exit(f"The losses are over {TOLERANCE:.0%} apart")

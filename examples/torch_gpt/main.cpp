@@ -1,6 +1,6 @@
 // The program gpt, with LibTorch's arithmetic and autograd in place of Eigen and backward passes
 // of its own. It has the same flags, batches and export.
-#include "common/keep_pages.hpp"
+#include "common/lm/torch_memory.hpp"
 #include "common/lm/torch_network.hpp"
 #include "common/lm/train.hpp"
 #include "common/program.hpp"
@@ -30,7 +30,7 @@ class Network final : public lm::TorchNetwork<Gpt2, gpt::Network> {
 }  // namespace torch_gpt
 
 int main(int argc, char** argv) {
-  example::keep_freed_pages();
+  lm::reuse_tensor_memory();
   example::Program program("torch_gpt", "Trains or fine-tunes a GPT-2 that is a LibTorch module.");
   gpt::Options options;
   options.add_to(program);

@@ -1,6 +1,6 @@
 // Fine-tunes a model of the Llama family. llama.hpp has the model, and training/ its flags and
 // files. The loop is in common/lm/.
-#include "common/keep_pages.hpp"
+#include "common/lm/torch_memory.hpp"
 #include "common/lm/torch_network.hpp"
 #include "common/lm/train.hpp"
 #include "common/program.hpp"
@@ -8,7 +8,7 @@
 #include "torch_llama/training/job.hpp"
 
 int main(int argc, char** argv) {
-  example::keep_freed_pages();
+  lm::reuse_tensor_memory();
   example::Program program("torch_llama", "Fine-tunes a Llama, SmolLM2 or Qwen2 with LibTorch.");
   llama::Options options;
   options.add_to(program);

@@ -129,7 +129,8 @@ TEST_CASE("a tensor of more than 2^32 elements is planned without loss") {
 }
 
 TEST_CASE("buckets go in the reverse of the model's order, and a large tensor ends its own") {
-  const Plan plan(model_of_sizes({10, 20, 1300, 30}), {2, 1024}, DeviceKind::cpu, {2, 0, 2});
+  const Plan plan(model_of_sizes({10, 20, 1300, 30}), {.stage = 2, .reduce_bucket_size = 1024},
+                  DeviceKind::cpu, {2, 0, 2});
   std::vector<std::vector<std::size_t>> members;
   for (const Bucket& bucket : plan.buckets()) members.push_back(bucket.parameters);
   CHECK(members == std::vector<std::vector<std::size_t>>{{3, 2}, {2}, {1, 0}});
