@@ -57,7 +57,8 @@ TEST_CASE("a plan covers every element once, and shares the blocks evenly") {
     CAPTURE(trial);
     const ModelSpec model = random_model(random);
     const int ranks = 1 + static_cast<int>(random() % 7);
-    const ZeroSettings zero{static_cast<int>(random() % 4), std::int64_t{1} << random() % 17};
+    const ZeroSettings zero{.stage = static_cast<int>(random() % 4),
+                            .reduce_bucket_size = std::int64_t{1} << random() % 17};
     const Plan plan(model, zero, DeviceKind::cpu, {zero.stage, 0, ranks});
     REQUIRE(covers_each_element_once(model, plan));
 
@@ -87,7 +88,8 @@ TEST_CASE("all ranks plan alike, and hold one aligned master for each element am
     CAPTURE(trial);
     const ModelSpec model = random_model(random);
     const int ranks = 2 + static_cast<int>(random() % 4);
-    const ZeroSettings zero{1 + static_cast<int>(random() % 3), 2000};
+    const ZeroSettings zero{.stage = 1 + static_cast<int>(random() % 3),
+                            .reduce_bucket_size = 2000};
     const Plan first(model, zero, DeviceKind::cpu, {zero.stage, 0, ranks});
     for (int rank = 0; rank < ranks; ++rank) {
       const Plan plan(model, zero, DeviceKind::cpu, {zero.stage, rank, ranks});
@@ -127,7 +129,8 @@ TEST_CASE("a tensor of more than 2^32 elements is planned without loss") {
 }
 
 TEST_CASE("buckets go in the reverse of the model's order, and a large tensor ends its own") {
-  const Plan plan(model_of_sizes({10, 20, 1300, 30}), {2, 1024}, DeviceKind::cpu, {2, 0, 2});
+  const Plan plan(model_of_sizes({10, 20, 1300, 30}), {.stage = 2, .reduce_bucket_size = 1024},
+                  DeviceKind::cpu, {2, 0, 2});
   std::vector<std::vector<std::size_t>> members;
   for (const Bucket& bucket : plan.buckets()) members.push_back(bucket.parameters);
   CHECK(members == std::vector<std::vector<std::size_t>>{{3, 2}, {2}, {1, 0}});
