@@ -159,10 +159,14 @@ class LibfabricNetwork final : public Network,
   }
 
   void progress() {
-    while (true) {
+    // A read that finds nothing may still have taken a step of a long message's handshake.
+    for (int empty_reads = 0; empty_reads < 2;) {
       fi_cq_tagged_entry entries[16];
       const ssize_t count = fi_cq_read(port_.completions(), entries, std::size(entries));
-      if (count == -FI_EAGAIN) break;
+      if (count == -FI_EAGAIN) {
+        ++empty_reads;
+        continue;
+      }
       if (count == -FI_EAVAIL) {
         fi_cq_err_entry error{};
         library_.check(fi_cq_readerr(port_.completions(), &error, 0), "fi_cq_readerr");

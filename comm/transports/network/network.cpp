@@ -15,7 +15,10 @@ bool Transfers::wait(const std::function<bool(Seconds)>& watch) {
   Seconds watched{0};
   while (!test()) {
     const Seconds waited = stopwatch.elapsed();
-    if (waited < kSpin) continue;
+    if (waited < kSpin) {
+      std::this_thread::yield();  // The peer may be waiting for this core.
+      continue;
+    }
     if (waited - watched >= kWatchEvery) {
       if (!watch(waited)) return false;
       watched = waited;
