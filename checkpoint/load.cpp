@@ -245,11 +245,11 @@ void load_checkpoint_weights(LocalState& local, const std::filesystem::path& che
   load_found_weights(local, checkpoint.string(), stored, find, missing, true);
 }
 
-History history_in(const Reader& reader, const LocalTensor& held, const Selection& selection) {
+History history_in(const LocalTensor& held, const Selection& selection) {
   if (selection.tensor == nullptr) return {};
   const bool was_trainable = selection.tensor->role == Role::trainable;
   return {was_trainable && held.role == Role::trainable ? selection.updates() : 0,
-          selection.updates() > 0 || (was_trainable && reader.manifest().progress.steps > 0)};
+          selection.updates() > 0 || was_trainable};
 }
 
 /// Collective. Says where the model trains or keeps other things than the saved job did.
@@ -302,7 +302,7 @@ LoadedCheckpoint load_all(LocalState& local, const std::filesystem::path& checkp
   for (std::size_t i = 0; i < selections.size(); ++i) {
     const LocalTensor& held = local.tensors()[i];
     const Selection& selection = selections[i];
-    histories.push_back(history_in(*reader, held, selection));
+    histories.push_back(history_in(held, selection));
     // A parameter that is left out has never been updated here, so its state is as at the start.
     if (selection.tensor == nullptr && held.role != Role::state) continue;
     sources.push_back(source_in(*reader, held, selection, held.fields()));

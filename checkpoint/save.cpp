@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
+#include <sstream>
 #include <utility>
 
 #include "base/fail.hpp"
@@ -51,17 +53,33 @@ std::vector<std::string> commit_checkpoint(Draft& draft, Manifest manifest, int 
   return warnings;
 }
 
+/// Collective. A name that several ranks have a copy of is saved by all of them, or by none.
+std::set<std::string> untrained_everywhere(const LocalState& local) {
+  std::set<std::string> names;
+  std::string trained;
+  for (const LocalTensor& tensor : local.tensors()) {
+    if (tensor.untrained()) {
+      names.insert(tensor.name);
+    } else if (tensor.per_rank) {
+      trained += tensor.name + '\0';
+    }
+  }
+  for (const std::string& text : local.consensus().gather_text("what is trained", trained)) {
+    std::istringstream in(text);
+    for (std::string name; std::getline(in, name, '\0');) names.erase(name);
+  }
+  return names;
+}
+
 }  // namespace
 
 Contribution contribution_of(const LocalState& local, const ProgramState& state,
                              Contents contents) {
   Contribution contribution{.manifest = local.manifest()};
   Manifest& manifest = contribution.manifest;
+  if (contents == Contents::trained) manifest.omits = untrained_everywhere(local);
   for (const LocalTensor& tensor : local.tensors()) {
-    if (contents == Contents::trained && tensor.untrained()) {
-      manifest.omits.insert(tensor.name);
-      continue;
-    }
+    if (manifest.omits.contains(tensor.name)) continue;
     for (const LocalPiece& piece : tensor.pieces) {
       if (!piece.owned) continue;
       for (const int field : tensor.stored_fields())

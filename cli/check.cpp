@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/config/resolution.hpp"
+#include "base/config/sharding.hpp"
 #include "base/fail.hpp"
 #include "base/groups.hpp"
 #include "base/json.hpp"
@@ -136,10 +137,12 @@ Config ConfigArguments::load() const {
 }
 
 void check(const CheckArguments& arguments) {
-  const Resolution resolution = resolve(arguments.config.load());
-  const Settings& settings = resolution.settings;
+  Resolution resolution = resolve(arguments.config.load());
+  Settings& settings = resolution.settings;
   const int ranks = arguments.ranks ? *arguments.ranks : implied_world_size(settings);
   const CheckedConfig checked(resolution, ranks);
+  const Sharding sharding = arguments.ranks ? resolve_sharding(settings, ranks) : Sharding{};
+  if (!sharding.warning.empty()) settings.warnings.push_back(sharding.warning);
 
   std::FILE* const notes = arguments.json ? stderr : stdout;
   if (arguments.json) {

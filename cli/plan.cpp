@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/config/resolution.hpp"
+#include "base/config/sharding.hpp"
 #include "base/config/text.hpp"
 #include "base/fail.hpp"
 #include "base/json.hpp"
@@ -156,11 +157,14 @@ struct Comparison {
 };
 
 /// Some keys count only at some stages. One that another stage refuses is left out there.
-Settings settings_at_stage(const Config& config, int stage) {
+Settings settings_at_stage(const Config& config, int stage, int ranks) {
   try {
-    return resolve(Config(config).set("zero_optimization.stage", std::to_string(stage))).settings;
+    Settings settings =
+        resolve(Config(config).set("zero_optimization.stage", std::to_string(stage))).settings;
+    resolve_sharding(settings, ranks);
+    return settings;
   } catch (const InputError&) {
-    Settings settings = resolve(config).settings;
+    Settings settings = without_groups(resolve(config).settings);
     settings.zero.stage = stage;
     return settings;
   }
@@ -181,15 +185,18 @@ void print_job(const Settings& settings, Cluster cluster, std::string_view model
 
 void print_plan(const PlanArguments& arguments) {
   const Config config = arguments.config.load();
-  const Settings settings = resolve(config).settings;
+  Settings settings = resolve(config).settings;
   const Cluster cluster{arguments.ranks, arguments.ranks_per_host, !arguments.no_nvlink};
+  const Sharding sharding = resolve_sharding(settings, cluster.ranks);
+  if (!sharding.warning.empty()) settings.warnings.push_back(sharding.warning);
   const auto [declared, description] = model_to_plan(arguments, settings.tensor_parallel_size);
   const ModelSpec model = ModelSpec::snapshot(declared, settings.dtype);
 
   Comparison comparison{
       {}, settings.zero.stage, read_memory(arguments.memory), read_link_speeds(arguments)};
   for (int stage = 0; stage < std::ssize(comparison.stages); ++stage) {
-    comparison.stages[stage] = estimate(settings_at_stage(config, stage), model, cluster);
+    comparison.stages[stage] =
+        estimate(settings_at_stage(config, stage, cluster.ranks), model, cluster);
   }
   for (const std::string& warning : settings.warnings) fmt::print(stderr, "warning: {}\n", warning);
   if (arguments.json) return comparison.print_json(settings);

@@ -1,6 +1,6 @@
 #include "comm/connections.hpp"
 
-#include <algorithm>
+#include <numeric>
 
 #include "zerort/error.hpp"
 
@@ -57,11 +57,18 @@ void Connections::compare_logs(const Tag& tag) {
   for (const auto& [key, own] : groups_) {
     if (own.log) own.log->add(tag);
   }
-  std::uint64_t hash = 0;
-  for (const GroupLog& each : logs_) hash = 31 * hash + each.log->hash();
+  // Two groups of a kind need not do the same, so only each one's members must agree. Their terms
+  // then add up to 0, and one number a rank serves all the groups.
+  std::uint64_t term = 0;
+  for (std::size_t index = 0; index < logs_.size(); ++index) {
+    const auto& [group, log] = logs_[index];
+    const std::uint64_t salt = 2 * (group.job_rank(0) * logs_.size() + index) + 1;
+    term +=
+        salt * log->hash() * static_cast<std::uint64_t>(group.rank() == 0 ? 1 - group.size() : 1);
+  }
   try {
-    const std::vector<std::uint64_t> hashes = consensus().gather(tag, hash);
-    if (std::ranges::count(hashes, hash) < std::ssize(hashes)) name_difference(tag);
+    const std::vector<std::uint64_t> terms = consensus().gather(tag, term);
+    if (std::reduce(terms.begin(), terms.end()) != 0) name_difference(tag);
   } catch (const CommunicationError& error) {
     // A rank that has not come may be waiting for its GPU, because of a difference.
     std::string cause = error.what();
@@ -73,7 +80,6 @@ void Connections::compare_logs(const Tag& tag) {
   }
 }
 
-// There may be none: two groups of a kind need not do the same.
 void Connections::name_difference(const Tag& tag) const {
   std::string found;
   for (const GroupLog& each : logs_) {

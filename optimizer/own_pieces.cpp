@@ -27,13 +27,16 @@ void Optimizer::visit(const PieceVisitor& visitor, bool edits,
 
 void Optimizer::agree_on_copies(std::span<const std::size_t> parameters, Stream stream) {
   const Groups& groups = parts_.plan.groups();
+  // Opening one takes all the ranks, also those that have no piece to send in it.
+  Transport& data = parts_.connections.transport(groups.data);
+  Transport& tensor = parts_.connections.transport(groups.tensor);
   std::vector<float> values;
-  const auto broadcast = [&](const RankGroup& group, Stored kind, const Piece& piece) {
-    if (group.size == 1) return;
+  const auto broadcast = [&](Transport& group, Stored kind, const Piece& piece) {
+    if (group.size() == 1) return;
     values.resize(piece.count);
     parts_.state.read(kind, piece.parameter, piece.offset, values);
     const GatherPiece copy{0, DType::f32, piece.count, values.data(), values.data(), DType::f32};
-    parts_.connections.transport(group).all_gather("the copy of edited state", std::span(&copy, 1));
+    group.all_gather("the copy of edited state", std::span(&copy, 1));
     parts_.state.write(kind, piece.parameter, piece.offset, values);
   };
   std::vector<Stored> kinds{Stored::master};
@@ -46,8 +49,8 @@ void Optimizer::agree_on_copies(std::span<const std::size_t> parameters, Stream 
       const Piece& piece = parts_.plan.pieces()[index];
       if (spec.local() || !parts_.plan.holds_state(piece)) continue;
       for (const Stored kind : kinds) {
-        if (!groups.state) broadcast(groups.data, kind, piece);
-        if (spec.options.placement == Placement::replicated) broadcast(groups.tensor, kind, piece);
+        if (!groups.state) broadcast(data, kind, piece);
+        if (spec.options.placement == Placement::replicated) broadcast(tensor, kind, piece);
       }
     }
   }

@@ -46,6 +46,7 @@ Manifest CheckpointState::manifest() const {
   if (parts_.job.settings.dtype == DType::f16) manifest.loss_scale = parts_.loss_scaler.state();
   for (const LocalTensor& held : tensors_) {
     SavedPart part{.index = held.part, .updates = held.history.updates};
+    // The format has only the count to say that a frozen one was trained.
     if (held.role == Role::frozen && held.history.trained) part.updates = 1;
     for (const LocalPiece& piece : held.pieces) {
       if (piece.owned) part.pieces.push_back({rank(), piece.first, piece.count});

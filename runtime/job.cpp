@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "base/config/sharding.hpp"
 #include "base/fail.hpp"
 
 namespace zerort {
@@ -30,49 +31,18 @@ int ranks_of_each_host(std::string_view key, const Transport& everyone) {
       key, everyone.size(), hosts.size());
 }
 
-/// Empty if runs of so many of the job's ranks can shard something.
-std::string fault_of_length(std::string_view key, int length, const Groups& groups) {
-  if (groups.everyone.size % length != 0) {
-    return fmt::format("{} is {}; it must divide the number of ranks, {}", key, length,
-                       groups.everyone.size);
-  }
-  if (length % groups.tensor.size == 0) return "";
-  return fmt::format(
-      "{} makes groups of {} rank(s); they must be a multiple of tensor_parallel.autotp_size, {}",
-      key, length, groups.tensor.size);
-}
-
-RankGroup run_of(std::string_view key, int length, const Groups& groups,
-                 const Transport& everyone) {
-  if (length == kAllRanks) return groups.data;
-  if (length == kRanksOfHost) length = ranks_of_each_host(key, everyone);
-  if (const std::string fault = fault_of_length(key, length, groups); !fault.empty())
-    throw InputError(fault);
-  return groups.data.run(length / groups.tensor.size);
-}
-
-/// As in DeepSpeed, it is capped at the job's size. One that does not fit only gets a warning,
-/// since it cannot change the result and such configs have always run here.
-int hpz_length(Settings& settings, const Groups& groups) {
-  if (settings.zero.hpz_partition_size <= 1) return kAllRanks;
-  const auto length = static_cast<int>(
-      std::min<std::int64_t>(settings.zero.hpz_partition_size, groups.everyone.size));
-  const std::string fault =
-      fault_of_length("zero_optimization.zero_hpz_partition_size", length, groups);
-  if (fault.empty()) return length;
-  settings.warnings.push_back(fault + ". All the ranks shard the weights instead");
-  return kAllRanks;
-}
-
 Groups choose_groups(Settings& settings, const Transport& everyone) {
-  const ZeroSettings& zero = settings.zero;
-  Groups groups(zero.stage, everyone.rank(), everyone.size(), settings.tensor_parallel_size);
-  if (groups.sums)
-    groups.sums = run_of("zerort.sharding.gradients", zero.sums_ranks, groups, everyone);
-  if (!groups.weights) return groups;
-  const int length =
-      zero.weights_ranks == kAllRanks ? hpz_length(settings, groups) : zero.weights_ranks;
-  groups.weights = run_of("zerort.sharding.weights", length, groups, everyone);
+  Groups groups(settings.zero.stage, everyone.rank(), everyone.size(),
+                settings.tensor_parallel_size);
+  const auto run_of = [&](std::string_view key, int ranks) {
+    if (ranks == kRanksOfHost)
+      ranks = checked_group_size(key, ranks_of_each_host(key, everyone), settings, everyone.size());
+    return ranks == kAllRanks ? groups.data : groups.data.run(ranks / groups.tensor.size);
+  };
+  const Sharding sharding = resolve_sharding(settings, everyone.size());
+  if (!sharding.warning.empty()) settings.warnings.push_back(sharding.warning);
+  if (groups.sums) groups.sums = run_of(kSumsKey, sharding.sums_ranks);
+  if (groups.weights) groups.weights = run_of(kWeightsKey, sharding.weights_ranks);
   if (groups.copies_weights() && settings.device == DeviceKind::cpu && !everyone.spans_hosts()) {
     settings.notes.emplace_back(
         "zerort.sharding.weights: no effect on one host's CPU, whose ranks share their weights");

@@ -50,17 +50,14 @@ void change_model(Runtime& engine, const std::function<void(bool)>& set,
     consensus.together("the allocation of optimizer state",
                        [&] { engine.allocate_for_training(); });
   };
-  const bool on_cpu = engine.device().is_host();
-  const bool moves_on_host = !changed.empty() && (on_cpu || engine.job.plan.offload().optimizer);
-  const HeldMemory held{
-      engine.ledger.report().total.current_bytes - (on_cpu ? 0 : engine.ledger.device_bytes()),
-      moves_on_host ? engine.state.optimizer_bytes() : 0};
+  const std::int64_t held = engine.ledger.report().total.current_bytes -
+                            (engine.device().is_host() ? 0 : engine.ledger.device_bytes());
   engine.state.free_sums();
   const ModelState earlier = engine.state;
   set(true);
   try {
     check_host_memory(engine.job, engine.connections.everyone(), engine.log,
-                      engine.options.allocate != nullptr, held);
+                      engine.options.allocate != nullptr, {held, earlier.host_bytes_to_move()});
     choose_buckets(engine);
     consensus.together("the move of optimizer state", [&] {
       engine.state.adopt(earlier.laid_out_anew(changed, engine.allocator));

@@ -1,4 +1,4 @@
-"""One rank of bench_step's work, on DeepSpeed or FSDP2. compare.py starts these."""
+"""One rank of bench_step's work, on DeepSpeed or FSDP2. compare.py and two_hosts.py start these."""
 
 import argparse
 import json
@@ -104,7 +104,9 @@ def own_micro_batches(first: int, config: dict[str, Any]) -> range:
     return range(first + dist.get_rank(), end, ranks)
 
 
-def on_deepspeed(shapes: list[list[Shape]], config: dict[str, Any], stage: int, size: int) -> Step:
+def on_deepspeed(
+    shapes: list[list[Shape]], config: dict[str, Any], stage: int, size: int, group: int
+) -> Step:
     import deepspeed
 
     # Only inference uses this extension, and starting would compile it.
@@ -112,6 +114,7 @@ def on_deepspeed(shapes: list[list[Shape]], config: dict[str, Any], stage: int, 
     zero = {"stage": stage, "reduce_bucket_size": size}
     if stage == 3:
         zero |= {"stage3_prefetch_bucket_size": size, "sub_group_size": size}
+        zero |= {"zero_hpz_partition_size": group or 1}
     else:
         zero |= {"allgather_bucket_size": size}
     network = Network(make_units(shapes, torch.bfloat16))
@@ -131,13 +134,15 @@ def on_deepspeed(shapes: list[list[Shape]], config: dict[str, Any], stage: int, 
     return step
 
 
-def on_fsdp2(shapes: list[list[Shape]], config: dict[str, Any], stage: int) -> Step:
+def on_fsdp2(shapes: list[list[Shape]], config: dict[str, Any], stage: int, group: int) -> Step:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     reshard = stage == 3
+    ranks = dist.get_world_size()
+    axes = {"replicate": ranks // group, "shard": group} if group else {"shard": ranks}
     options: dict[str, Any] = {
-        "mesh": init_device_mesh("cpu", (dist.get_world_size(),)),
+        "mesh": init_device_mesh("cpu", tuple(axes.values()), mesh_dim_names=tuple(axes)),
         "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16),
         "reshard_after_forward": reshard,
     }
@@ -150,6 +155,8 @@ def on_fsdp2(shapes: list[list[Shape]], config: dict[str, Any], stage: int) -> S
         for k in micro_batches:
             network.set_reshard_after_backward(reshard or k == micro_batches[-1])
             network.set_requires_gradient_sync(stage > 1 or k == micro_batches[-1])
+            if group:
+                network.set_requires_all_reduce(k == micro_batches[-1])
             network(k).backward()
         norm: Any = torch.nn.utils.clip_grad_norm_(
             network.parameters(), config["gradient_clipping"], foreach=True
@@ -186,9 +193,11 @@ def main() -> None:
         parser.add_argument(name, type=Path, required=True)
     for name in ("--stage", "--bucket", "--layers", "--width", "--steps"):
         parser.add_argument(name, type=int, required=True)
+    parser.add_argument("--group", type=int, default=0, help="ranks for hpZ, or the hybrid mode")
     options = parser.parse_args()
     config = json.loads(options.config.read_text())
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    os.environ.setdefault("LOCAL_RANK", str(rank % (options.group or ranks)))
 
     __import__("deepspeed" if options.library == "deepspeed" else "torch.distributed.fsdp")
     torch.optim.AdamW([torch.nn.Parameter(torch.zeros(1))])  # The first imports a good deal more.
@@ -200,9 +209,9 @@ def main() -> None:
 
     shapes = gpt2_units(options.layers, options.width)
     if options.library == "deepspeed":
-        step = on_deepspeed(shapes, config, options.stage, options.bucket)
+        step = on_deepspeed(shapes, config, options.stage, options.bucket, options.group)
     else:
-        step = on_fsdp2(shapes, config, options.stage)
+        step = on_fsdp2(shapes, config, options.stage, options.group)
 
     seconds = []
     batch = ranks * config["gradient_accumulation_steps"]

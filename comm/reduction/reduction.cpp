@@ -46,7 +46,9 @@ class OrderedReduction final : public Reduction {
 class NativeReduction final : public Reduction {
  public:
   NativeReduction(const ReductionMethod& method, const ReductionParts& parts)
-      : Reduction(method), parts_(parts) {}
+      : Reduction(method),
+        parts_(parts),
+        communicator_(parts.connections.communicator(parts.group)) {}
 
   void reduce(const Tag& tag, std::vector<ReducePiece> pieces) override {
     for (const PackedRound& round : pack_into_rounds(pieces, parts_.group.size, largest_share_)) {
@@ -72,15 +74,15 @@ class NativeReduction final : public Reduction {
     }
     parts_.kernels.convert(std::move(casts), parts_.stream);
     // The gaps between pieces are summed as well, and nothing reads the result.
-    parts_.connections.communicator(parts_.group)
-        .reduce_natively(tag,
-                         {packed_.data(), result_.data(), wire, round.share, method_.op,
-                          method_.collective_factor},
-                         parts_.stream);
+    communicator_.reduce_natively(
+        tag,
+        {packed_.data(), result_.data(), wire, round.share, method_.op, method_.collective_factor},
+        parts_.stream);
     parts_.kernels.accumulate(std::move(additions), parts_.stream);
   }
 
   ReductionParts parts_;
+  Communicator& communicator_;
   Buffer packed_;
   Buffer result_;
 };

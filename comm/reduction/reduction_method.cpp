@@ -74,9 +74,9 @@ ReductionMethod::ReductionMethod(const Settings& settings, Topology topology)
 Settings settings_for_partial_sums(Settings settings) {
   if (settings.zero.stage < 2) return settings;
   settings.zero.stage = 1;
-  ReductionSettings& reduction = settings.reduction;
-  reduction.predivide_factor = 1;
-  if (reduction.algorithm != ReductionAlgorithm::native) reduction.communication_type.reset();
+  // These two have been applied to the terms, and a sum is never rounded back.
+  settings.reduction.predivide_factor = 1;
+  settings.reduction.communication_type.reset();
   return settings;
 }
 

@@ -65,8 +65,8 @@ class ModelState {
   /// shares the memory that stays as it is. `changed` have been frozen or unfrozen.
   ModelState laid_out_anew(std::span<const std::size_t> changed, const Allocator& allocator) const;
   void adopt(ModelState other);
-  /// Of masters, moments and the caller's states, which that copy does not share.
-  std::int64_t optimizer_bytes() const;
+  /// What it has of the host's memory that such a copy would not share.
+  std::int64_t host_bytes_to_move() const;
 
   int moments() const { return options_.moments; }
   Encoding encoding(Stored kind, std::size_t parameter) const;
@@ -105,7 +105,8 @@ class ModelState {
                      Stream stream, const std::function<void(std::span<const Tile>)>& work);
 
  private:
-  /// The first four are as in Stored.
+  /// The first four are as in Stored. A piece's weights are in one of those from kWhole up to
+  /// kGroup.
   enum : std::size_t {
     kMasters,
     kSums,

@@ -41,9 +41,20 @@ void ModelState::adopt(ModelState other) {
   last_first_moment_ = {};
 }
 
-std::int64_t ModelState::optimizer_bytes() const {
-  return layouts_->masters.bytes() + layouts_->moments[0].bytes() + layouts_->moments[1].bytes() +
-         std::ssize(model_.states) * layouts_->callers_state.bytes();
+std::int64_t ModelState::host_bytes_to_move() const {
+  const StateLayouts next(model_, plan_, options_, layouts_.get());
+  std::int64_t bytes = 0;
+  const auto count = [&](std::size_t store, const Layout& layout) {
+    const auto& [held, place] = stores_[store];
+    if (place && place->reachable_from(Side::host) && *held != layout) bytes += held->bytes();
+  };
+  count(kOwn, next.own_weights);
+  count(kOffloaded, next.offloaded_weights);
+  count(kMasters, next.masters);
+  for (int i = 0; i < moments(); ++i) count(kMoments + i, next.moments[i]);
+  for (std::size_t store = kCallers; store < stores_.size(); ++store)
+    count(store, next.callers_state);
+  return bytes;
 }
 
 void ModelState::copy_unchanged(const ModelState& earlier, Stored kind) {

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/config/sharding.hpp"
 #include "base/fail.hpp"
 #include "comm/consensus.hpp"
 #include "device/cpu/host_memory.hpp"
@@ -17,20 +18,13 @@ Settings compacted(Settings settings) {
   return settings;
 }
 
-bool has_groups(const ZeroSettings& zero) {
-  return (zero.stage >= 2 && zero.sums_ranks != kAllRanks) ||
-         (zero.stage == 3 && (zero.weights_ranks != kAllRanks || zero.hpz_partition_size > 1));
-}
-
 /// Ways to save memory, the cheapest in time first. Offload comes without compact state, which
 /// would change the result and save the GPU nothing more.
-std::vector<Settings> economies(Settings settings) {
+std::vector<Settings> economies(const Settings& given, int ranks) {
+  Settings settings = without_groups(given);
   std::vector<Settings> ways;
+  if (resolve_sharding(given, ranks).has_groups()) ways.push_back(settings);
   ZeroSettings& zero = settings.zero;
-  const bool had_groups = has_groups(zero);
-  zero.weights_ranks = zero.sums_ranks = kAllRanks;
-  zero.hpz_partition_size = 1;
-  if (had_groups) ways.push_back(settings);
   const int given_stage = zero.stage;
   for (const bool compact : {false, true}) {
     for (int stage = given_stage + (compact ? 0 : 1); stage <= 3; ++stage) {
@@ -44,7 +38,7 @@ std::vector<Settings> economies(Settings settings) {
   return ways;
 }
 
-std::string changes_between(const Settings& from, const Settings& to) {
+std::string changes_between(const Settings& from, const Settings& to, int ranks) {
   std::vector<std::string> changes;
   if (to.zero.stage != from.zero.stage) changes.push_back(fmt::format("stage {}", to.zero.stage));
   if (to.zero.offload_optimizer != from.zero.offload_optimizer) {
@@ -53,7 +47,8 @@ std::string changes_between(const Settings& from, const Settings& to) {
   if (to.zero.offload_param != from.zero.offload_param)
     changes.emplace_back("offload_param.device cpu");
   if (!changes.empty()) changes.front().insert(0, "zero_optimization's ");
-  if (has_groups(from.zero)) changes.emplace_back("no sharding in groups");
+  if (resolve_sharding(from, ranks).has_groups())
+    changes.emplace_back("no zerort.sharding or zero_hpz_partition_size");
   if (to.state != from.state) changes.emplace_back("zerort.state compact");
   return fmt::format("{}", fmt::join(changes, " and "));
 }
@@ -67,7 +62,7 @@ std::string advise(const Settings& given, const ModelSpec& model, Cluster cluste
                    std::int64_t Estimate::* need, std::int64_t now, std::int64_t room) {
   const bool on_gpu = need == &Estimate::peak_bytes;
   std::int64_t least = now;
-  for (Settings& settings : economies(given)) {
+  for (Settings& settings : economies(given, cluster.ranks)) {
     Estimate planned = estimate(settings, model, cluster);
     // What leaves the GPU must fit the host.
     const auto fills_host = [&] { return on_gpu && planned.host_bytes > host_room(given).bytes; };
@@ -84,7 +79,7 @@ std::string advise(const Settings& given, const ModelSpec& model, Cluster cluste
     least = std::min(least, planned.*need);
     if (least > room) continue;
     return fmt::format("this config needs {}, and would fit in {} with {}", format_bytes(now),
-                       format_bytes(least), changes_between(given, settings));
+                       format_bytes(least), changes_between(given, settings, cluster.ranks));
   }
   return fmt::format(
       "this config needs {}, and at least {} at any stage with compact state, so it needs more {}",
@@ -125,7 +120,7 @@ std::int64_t check_host_memory(const Job& job, Transport& everyone, const Log& l
         settings.host_memory ? "of zerort.host_memory" : "that it has available",
         planned > room.bytes
             ? advise(settings, job.model, cluster, &Estimate::host_bytes, planned, room.bytes)
-            : fmt::format("moving the optimizer's state takes {} for a moment; load a checkpoint "
+            : fmt::format("moving the state takes {} for a moment; load a checkpoint "
                           "into an engine that starts with this frozen set",
                           format_bytes(need)));
   };

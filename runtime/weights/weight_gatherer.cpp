@@ -202,6 +202,15 @@ Buffer WeightGatherer::grow_pool(std::int64_t bytes) {
   // gathers that differ, and not of that.
   parts_.connections.communicator(*parts_.job.groups.weights)
       .all_gather(fetching_->tag, {}, parts_.streams.gather);
+  if (parts_.job.groups.copies_weights() && parts_.streams.device.is_host()) {
+    // If one group has no memory, the others must not go on to the gather.
+    Buffer buffer;
+    parts_.streams.drain();
+    Consensus(parts_.connections.transport(parts_.job.groups.data)).together(fetching_->tag, [&] {
+      buffer = allocate_(bytes);
+    });
+    return buffer;
+  }
   if (!parts_.state.gathers_in_place()) return allocate_(bytes);
   // Addresses with no memory behind them. The pool still keeps its books, so that a loop which
   // would overwrite its weights on a GPU is refused here too.

@@ -73,6 +73,14 @@ TEST_CASE("the project's configs check without a warning") {
   }
 }
 
+TEST_CASE("a group's size is checked against the ranks, if they are given") {
+  const std::string text =
+      R"({"zero_optimization": {"stage": 3}, "zerort": {"sharding": {"weights": 3}}})";
+  CHECK(check_text(text, {}).code == 0);
+  CHECK(check_text(text, {"--ranks", "6"}).code == 0);
+  CHECK_HAS(check_text(text, {"--ranks", "4"}).err, "weights is 3; it must divide");
+}
+
 TEST_CASE("public configs resolve to a fixed point, unless they ask for a refused feature") {
   const std::filesystem::path folder = ZERORT_SOURCE_DIR "/../shared/deepspeed-configs";
   if (!std::filesystem::exists(folder)) SKIP_TEST("the public configs are absent");

@@ -233,15 +233,15 @@ TEST_CASE("a freeze is refused if the old state and the new do not fit together"
   Rig rig(World::from_environment(), config_for(2, 1, {kAdam, {"zerort.host_memory", "24MiB"}}),
           {{"large", {1 << 20}}, {"small", {600}}});
   CHECK_HAS(error_of<MemoryError>([&] { rig.engine.freeze({rig.parameters[1]}); }),
-            "moving the optimizer's state takes");
+            "moving the state takes");
   CHECK(!rig.engine.frozen(rig.parameters[1]));
 }
 
 TEST_CASE("an edit that throws on one rank leaves all copies of a piece alike") {
   const Keys keys = GENERATE(Keys{}, Keys{{"tensor_parallel.autotp_size", "2"}});
   const int stage = keys.empty() ? 0 : 2;
-  const auto seen = on_ranks(2, [&](World& world) {
-    Rig rig(world, config_for(stage, 2, keys), four_tensors());
+  const auto seen = on_ranks(4, [&](World& world) {
+    Rig rig(world, config_for(stage, 4, keys), {{"one block", {200}}});
     rig.engine.add_state("copy");
     const std::string error = error_of([&] {
       rig.engine.edit_pieces([&](const OwnPiece& piece) {

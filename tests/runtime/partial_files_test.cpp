@@ -116,6 +116,21 @@ TEST_CASE("what was trained once is never left out, though its count is reset") 
   CHECK(farthest_from(third.weights(0), 1) == 0);
 }
 
+TEST_CASE("a rank-local parameter that only one rank has trained is saved by all") {
+  const Scratch scratch;
+  const auto weights = on_ranks(2, [&](World& world) {
+    const ParameterOptions own{.frozen = world.rank() == 1, .placement = Placement::rank_local};
+    Rig rig(world, config_for(2, 2), {{"expert", {300}, "unit", own}});
+    if (world.rank() == 0) rig.give(0, 2);
+    rig.engine.step();
+    Checkpoints(rig.engine, scratch / "saved", 0, Contents::trained).save();
+    Rig resumed(world, config_for(2, 2), {{"expert", {300}, "unit", own}});
+    load_checkpoint(resumed.engine, scratch / "saved");
+    return resumed.weights(0);
+  });
+  CHECK((farthest_from(weights[0], -1) == 0 && farthest_from(weights[1], 0) == 0));
+}
+
 TEST_CASE("a job that unfreezes part-way resumes with the bits that it would have had") {
   const auto train = [](const std::filesystem::path& folder, int until) {
     return on_ranks(2, [&](World& world) {
