@@ -38,8 +38,9 @@ Rendezvous::Rendezvous(int rank, int size, const World::AllGather& all_gather,
     int rank;
     int size;
   };
+  const int launchers_first = rank - local_rank.value_or(0);
   const Card mine = launchers_segment_
-                        ? Card{0, static_cast<std::uint64_t>(rank - *local_rank), rank, size}
+                        ? Card{0, static_cast<std::uint64_t>(launchers_first), rank, size}
                         : Card{machine_identity(), namespace_identity("net"), rank, size};
   std::map<std::pair<std::uint64_t, std::uint64_t>, int> numbers;
   for (const Card& card : gather(mine)) {
