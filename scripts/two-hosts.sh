@@ -83,7 +83,7 @@ start_slurm() {
   mount -t tmpfs none /sys/fs/cgroup
   echo CgroupPlugin=cgroup/v1 >/run/slurm/cgroup.conf
   printf '%s\n' ClusterName=two SlurmctldHost=first AuthType=auth/none CredType=cred/none \
-    ProctrackType=proctrack/linuxproc SlurmdParameters=config_overrides \
+    ProctrackType=proctrack/linuxproc SlurmdParameters=config_overrides TmpFS=/run/slurm/%n \
     StateSaveLocation=/run/slurm/state SlurmdSpoolDir=/run/slurm/%n SlurmdPidFile=/run/slurm/%n.pid \
     SlurmctldLogFile=/run/slurm/controller.log SlurmdLogFile=/run/slurm/%n.log \
     "NodeName=node[1-2] NodeHostname=first,second CPUs=$ranks" \
