@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/fail.hpp"
+#include "base/json_node.hpp"
 #include "runtime/planning/estimate.hpp"
 #include "runtime/runtime.hpp"
 
@@ -169,6 +170,7 @@ std::size_t Engine::add_state(std::string name) {
   std::vector<std::string>& states = runtime_->job.model.states;
   agree_on_change(*runtime_, "add_state()", [&]() -> std::vector<std::string> {
     if (name.empty()) fail("a state needs a name");
+    json_string(name);  // A checkpoint holds only UTF-8.
     if (std::ranges::count(states, name) > 0) fail("there is a state named '{}' already", name);
     if (states.size() == kMostStates) fail("an engine can have only {} states", kMostStates);
     return {fmt::format("'{}'", name)};

@@ -12,6 +12,7 @@ namespace zerort::test {
 TEST_CASE("the manual's RMSprop and moving average follow their formulas") {
   std::vector<float> master(1000);
   std::vector<float> average(1000);
+  std::vector<float> new_average(1000);
   World::run_threads(2, [&](World& world) {
     Model model;
     const Parameter weight = model.add_unit("unit").add("weight", {1000});
@@ -27,12 +28,14 @@ TEST_CASE("the manual's RMSprop and moving average follow their formulas") {
       step_with_rmsprop(engine, squares);
       update_average(engine, ema, 0.9F);
     }
-    std::vector<float> values(1000);
-    for (std::vector<float>* result : {&master, &average}) {
+    const auto read_into = [&](std::vector<float>& result) {
+      std::vector<float> values(1000);
       engine.read(weight, Field::master, values);
-      if (world.rank() == 0) *result = values;
-      swap_average(engine, ema);
-    }
+      if (world.rank() == 0) result = values;
+    };
+    with_average(engine, ema, [&] { read_into(average); });
+    read_into(master);
+    with_average(engine, engine.add_state("new"), [&] { read_into(new_average); });
   });
   double weight = 0;
   double squares = 0;
@@ -43,6 +46,7 @@ TEST_CASE("the manual's RMSprop and moving average follow their formulas") {
     mean = 0.9 * mean.value_or(weight) + 0.1 * weight;
   }
   CHECK_THAT(master, Catch::Matchers::Approx(std::vector(1000, static_cast<float>(weight))));
+  CHECK(new_average == master);
   CHECK_THAT(average, Catch::Matchers::Approx(std::vector(1000, static_cast<float>(mean.value()))));
 }
 

@@ -170,6 +170,7 @@ TEST_CASE("a change that is refused is named on every rank, and training goes on
       {"skipped_steps is 5",
        [](Rig& rig, int) { rig.engine.set_progress({.steps = 4, .skipped_steps = 5}); }},
       {"a state needs a name", [](Rig& rig, int) { rig.engine.add_state(""); }},
+      {"is not UTF-8", [](Rig& rig, int) { rig.engine.add_state("\xff"); }},
   }));
   if (cause == "of zerort.host_memory" && test_device() == "simulated")
     return;  // It is not on the host.

@@ -169,7 +169,8 @@ class Recomputation final : public autograd::Node {
     if (sources.size() != num_outputs() || sources.contains(num_outputs())) {
       throw InputError(
           "the function given to recompute() used other tensors when it ran again; it must capture "
-          "by value whatever changes before the backward pass");
+          "by value whatever changes before the backward pass, and no parameter may be frozen or "
+          "unfrozen until then");
     }
     return run;
   }

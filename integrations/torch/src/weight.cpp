@@ -13,8 +13,8 @@ namespace {
 constexpr const char* kOutsideUnit =
     "is sharded at stage 3, and was used outside its unit; open a scope with TorchUnit::gather() "
     "or TorchTrainer::gather_all(). A backward pass opens a unit again for what was computed in "
-    "its "
-    "own scope, on the same thread";
+    "its own scope, on the same thread. After a forward pass within gather_all(), call backward() "
+    "within it too";
 
 #if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 13
 // These versions can forbid access to a storage, but have no call that allows it again. The flag is
