@@ -27,10 +27,26 @@ namespace {
 /// between SIGTERM and SIGKILL.
 constexpr std::chrono::seconds kGrace{2};
 
+/// Among srun's tasks, if each of those stands for a host.
+std::optional<Position> position_among_nodes() {
+  std::optional<Position> task = position_by_slurm();
+  const int nodes = task ? number_in("SLURM_STEP_NUM_NODES").value_or(task->size) : 0;
+  if (!task || nodes == task->size) return task;
+  if (nodes > 1) {
+    fail(
+        "srun has started {} tasks on {} nodes; give it --ntasks-per-node 1, or give each "
+        "launcher --nnodes 1 for a job of its own",
+        task->size, nodes);
+  }
+  // Such as the shell of `srun -n 8 --pty bash`, whose other tasks will never come.
+  fmt::print(stderr, "zerort launch: this is a job of its own, apart from srun's other tasks\n");
+  return std::nullopt;
+}
+
 /// This launcher's place among the job's launchers.
 Position position_of_host(const LaunchArguments& arguments) {
   // `--nnodes 1` lets each of srun's tasks run a job of its own.
-  const std::optional<Position> task = arguments.hosts == 1 ? std::nullopt : position_by_slurm();
+  const std::optional<Position> task = arguments.hosts == 1 ? std::nullopt : position_among_nodes();
   Position host = task.value_or(Position{.meeting = {"", kDefaultMeetingPort}});
   if (!arguments.host_number && arguments.hosts.value_or(host.size) != host.size) {
     fail("--nnodes is {}, so --node-rank must say which host this is", *arguments.hosts);

@@ -1,5 +1,7 @@
 #include "cli/link_speeds.hpp"
 
+#include <cmath>
+
 #include <string>
 #include <utility>
 
@@ -29,7 +31,7 @@ std::optional<LinkSpeeds> read_link_speeds(const PlanArguments& arguments) {
   constexpr double kMostMicroseconds = 1e6;
   const std::string text = arguments.latency.value_or("5");
   const double latency = cfg::parse_number(text).value_or(-1);
-  if (!(latency >= 0 && latency <= kMostMicroseconds)) {
+  if (std::isnan(latency) || latency < 0 || latency > kMostMicroseconds) {
     fail("--latency is '{}'; it must be from 0 to {} microseconds", cfg::excerpt(text),
          kMostMicroseconds);
   }

@@ -54,9 +54,10 @@ World join_at(const Position& position, std::shared_ptr<Segment> segment = {}) {
   if (position.size == 1) return WorldState::wrap(ShmTransport::join(Segment::create(1), 0, 0, 0));
   const Meeting meeting(meeting_terms(position), position.rank, position.size);
   const World::AllGather all_gather = [&](auto mine, auto all) { meeting.all_gather(mine, all); };
+  const std::string ip_address = meeting.ip_address();
   return join_hosts(
       {position.rank, position.size, all_gather, position.local_rank, std::move(segment)},
-      meeting.ip_address());
+      ip_address);
 }
 
 World join_launched(int size) {
@@ -92,10 +93,9 @@ const char* mpi_size_variable() {
   const std::optional<int> size = number_in("PMI_SIZE");
   const std::optional<int> tasks = number_in("SLURM_STEP_NUM_TASKS");
   if (size > 1 && size != tasks) return "PMI_SIZE";
-  // srun's --mpi may name a protocol that this MPI lacks, so it is used only as the last resort.
-  const bool offers_mpi = tasks > 1 && (size || number_in("PMIX_RANK"));
-  return offers_mpi && built_with_mpi() && !built_with_libfabric() ? "SLURM_STEP_NUM_TASKS"
-                                                                   : nullptr;
+  // srun may offer a PMI that this MPI lacks, so any but PMIx is only the last resort.
+  const bool by_mpi = number_in("PMIX_RANK") || (size && !built_with_libfabric());
+  return tasks > 1 && by_mpi && built_with_mpi() ? "SLURM_STEP_NUM_TASKS" : nullptr;
 }
 
 /// The error that caused the others, rather than one that only reports a peer's.
@@ -115,7 +115,7 @@ std::exception_ptr root_cause(const std::vector<std::exception_ptr>& errors) {
 
 }  // namespace
 
-// Launchers nest, and the innermost counts.
+// In the order in which launchers nest, from the inside out.
 World World::from_environment() {
   if (const std::optional<int> size = number_in(kSizeVariable)) return join_launched(*size);
   const bool under_torchrun = !text_in("TORCHELASTIC_RUN_ID").empty();

@@ -45,9 +45,11 @@ std::optional<int> number_in(const char* variable) {
 }
 
 std::optional<Position> position_by_variables() {
-  if (!number_in("WORLD_SIZE") || !number_in("RANK")) return std::nullopt;
+  // Unless torchrun says so, a world of one is what some script has left behind.
+  if (number_in("WORLD_SIZE").value_or(1) == 1)
+    return text_in("TORCHELASTIC_RUN_ID").empty() ? std::nullopt : std::optional(Position{});
+  if (!number_in("RANK")) return std::nullopt;
   Position position = rank_and_size_in("RANK", "WORLD_SIZE");
-  if (position.size == 1) return position;
   // Some scripts write -1 for "none".
   if (text_in("LOCAL_RANK") != "-1") position.local_rank = number_in("LOCAL_RANK");
   position.job = text_in("TORCHELASTIC_RUN_ID");

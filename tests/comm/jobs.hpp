@@ -47,7 +47,8 @@ inline Words side_by_side(const ReservedPort& port, const std::string& hosts, Wo
       R"( "$@" & all+=($!); done; for each in ${all[@]}; do wait $each || failed=1; done; exit $failed)";
   command.insert(command.begin(),
                  {"env", "MASTER_ADDR=127.0.0.1", "MASTER_PORT=" + std::to_string(port.number),
-                  "ZERORT_MEETING_TIMEOUT=60", "bash", "-c", "failed=0; " + script, hosts});
+                  "ZERORT_MEETING_TIMEOUT=60", "ZERORT_INTERFACE=lo", "bash", "-c",
+                  "failed=0; " + script, hosts});
   return command;
 }
 

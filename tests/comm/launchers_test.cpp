@@ -41,6 +41,9 @@ TEST_CASE("srun's tasks join, unless they are torchrun's agents or a batch scrip
                                                "SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=0")) ==
         "0.0 0.1 0.2 ");
   CHECK(places_of("a", "SLURM_PROCID=0 SLURM_NTASKS=4") == "0.0 ");
+  CHECK(places_of("a", "RANK=-1 WORLD_SIZE=1") == "0.0 ");
+  CHECK(places_of("aa", "RANK=0 WORLD_SIZE=1 SLURM_PROCID=$r SLURM_STEP_NUM_TASKS=$n") ==
+        "0.0 1.1 ");
 }
 
 TEST_CASE("the first of Slurm's nodes is read from its compressed list") {
@@ -58,6 +61,13 @@ TEST_CASE("zerort launch joins its hosts by torchrun's flags, or by srun's varia
                                  "--master-port $MASTER_PORT") == "0.0 0.1 1.0 1.1 ");
   CHECK(places_of("aa", kAsTask + launch) == "0.0 0.1 1.0 1.1 ");
   CHECK(places_of("aa", kAsTask + launch + "--nnodes 1") == "0.0 0.1 0.0 0.1 ");
+}
+
+TEST_CASE("zerort launch does not wait for srun's other tasks on its own node") {
+  const std::string launch = ZERORT_BIN_DIR "/zerort launch -n 2 ";
+  const std::string tasks = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=8 SLURM_STEP_NUM_NODES=";
+  CHECK(places_of("a", tasks + "1 " + launch) == "0.0 0.1 ");
+  CHECK_HAS(places_of("a", tasks + "2 " + launch), "give it --ntasks-per-node 1");
 }
 
 TEST_CASE("ranks in user and process namespaces of their own share memory, and see a death") {

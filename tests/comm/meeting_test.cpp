@@ -127,7 +127,8 @@ TEST_CASE("ranks meet through a store that has the port, even if it holds an old
   const ReservedPort before_restart;
   MeetingTerms terms = terms_at(port);
   terms.at_store = GENERATE(true, false);
-  const Socket store = Socket::listen(terms.place).value();
+  Deadline lookup(terms.timeout);
+  const Socket store = Socket::listen(terms.place, lookup).value();
 
   auto first = attend(terms, 0, 2);
   StoreClient publisher(store);

@@ -1,6 +1,7 @@
 #include "comm/transports/shm/rendezvous.hpp"
 
 #include <sys/utsname.h>
+#include <unistd.h>
 #include <xxhash.h>
 
 #include <algorithm>
@@ -26,6 +27,13 @@ std::uint64_t machine_identity() {
   return XXH3_64bits(identity.data(), identity.size());
 }
 
+std::uint64_t named_processes() {
+  if (std::getenv(kHostVariable) == nullptr) return 0;
+  const std::array<std::uint64_t, 3> parts{namespace_identity("pid"), namespace_identity("user"),
+                                           geteuid()};
+  return XXH3_64bits(parts.data(), sizeof parts);
+}
+
 }  // namespace
 
 Rendezvous::Rendezvous(int rank, int size, const World::AllGather& all_gather,
@@ -35,20 +43,34 @@ Rendezvous::Rendezvous(int rank, int size, const World::AllGather& all_gather,
     std::uint64_t machine;
     /// Equal for those of its ranks that can pass each other a descriptor, or have one launcher.
     std::uint64_t reach;
+    /// Under ZERORT_HOST: equal for those that can open each other's descriptors in /proc.
+    std::uint64_t processes;
     int rank;
     int size;
   };
   const int launchers_first = rank - local_rank.value_or(0);
-  const Card mine = launchers_segment_
-                        ? Card{0, static_cast<std::uint64_t>(launchers_first), rank, size}
-                        : Card{machine_identity(), namespace_identity("net"), rank, size};
+  const Card mine =
+      launchers_segment_
+          ? Card{0, static_cast<std::uint64_t>(launchers_first), 0, rank, size}
+          : Card{machine_identity(), namespace_identity("net"), named_processes(), rank, size};
   std::map<std::pair<std::uint64_t, std::uint64_t>, int> numbers;
-  for (const Card& card : gather(mine)) {
+  const std::vector<Card> cards = gather(mine);
+  // A name joins network namespaces too, where no socket could pass a descriptor but /proc can.
+  std::map<std::uint64_t, std::uint64_t> common_processes;
+  for (const Card& card : cards) {
+    std::uint64_t& common =
+        common_processes.try_emplace(card.machine, card.processes).first->second;
+    if (common != card.processes) common = 0;
+  }
+  for (const Card& card : cards) {
     if (card.rank != std::ssize(hosts_) || card.size != size) {
       fail("the all-gather put rank {} of {} where rank {} of {} belongs", card.rank, card.size,
            hosts_.size(), size);
     }
-    hosts_.push_back(numbers.try_emplace({card.machine, card.reach}, numbers.size()).first->second);
+    const bool joined = common_processes[card.machine] != 0;
+    const std::pair host(card.machine, joined ? 0 : card.reach);
+    hosts_.push_back(numbers.try_emplace(host, numbers.size()).first->second);
+    if (joined && card.machine == mine.machine && card.reach != mine.reach) through_proc_ = true;
     if (card.machine == mine.machine && card.rank < rank) ++local_rank_;
   }
   local_rank_ = local_rank.value_or(local_rank_);
@@ -86,7 +108,7 @@ std::shared_ptr<Segment> Rendezvous::share_segment(const std::vector<int>& resid
   const std::vector<Offer> offers =
       gather(inbox ? Offer{.inbox = inbox->name()} : Offer{.segment = segment->address()});
   together([&] {
-    for (std::size_t i = 1; makes_it && i < residents.size(); ++i) {
+    for (std::size_t i = 1; makes_it && !through_proc_ && i < residents.size(); ++i) {
       try {
         DescriptorInbox::send(segment->descriptor(), offers[residents[i]].inbox);
       } catch (const CommunicationError& error) {
@@ -97,6 +119,7 @@ std::shared_ptr<Segment> Rendezvous::share_segment(const std::vector<int>& resid
     }
   });
   together([&] {
+    if (!segment && through_proc_) segment = Segment::open(offers[residents[0]].segment);
     while (!segment) {
       const std::optional<int> descriptor = inbox->receive();
       if (!descriptor) fail<CommunicationError>("the host's shared memory did not arrive");

@@ -47,6 +47,7 @@ class Rendezvous {
   std::shared_ptr<Segment> launchers_segment_;
   std::vector<int> hosts_;
   int local_rank_ = 0;
+  bool through_proc_ = false;
 };
 
 }  // namespace zerort

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <list>
 #include <map>
+#include <utility>
 
 #include "base/fail.hpp"
 #include "base/log.hpp"
@@ -153,7 +154,10 @@ class Admission {
 std::vector<Socket> admit_ranks(Socket listener, const Greeting& own, Deadline& deadline) {
   const HostPort place = listener.local();
   Admission admission(std::move(listener), own);
-  while (!admission.complete() && !deadline.passed()) admission.serve();
+  for (bool warned = false; !admission.complete() && !deadline.passed(); admission.serve()) {
+    if (deadline.elapsed() < kWarnOfWaitAfter || std::exchange(warned, true)) continue;
+    Log({}, 0).warn(fmt::format("still waiting at {} for {}", place.text(), admission.absentees()));
+  }
   if (admission.complete()) return admission.take_ranks();
   const std::string failure =
       fmt::format("{} did not come to the meeting at {} within {:g} s (ZERORT_MEETING_TIMEOUT){}",

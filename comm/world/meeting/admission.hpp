@@ -7,6 +7,8 @@
 
 namespace zerort {
 
+inline constexpr Seconds kWarnOfWaitAfter{30};
+
 /// Rank 0's side of a meeting, until every rank whose greeting agrees with `own` has come. Returns
 /// the connections to ranks 1 and up. Whatever else connects is turned away, with a warning.
 std::vector<Socket> admit_ranks(Socket listener, const Greeting& own, Deadline& deadline);

@@ -3,6 +3,7 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <array>
 #include <thread>
 
 #include "base/fail.hpp"
@@ -15,7 +16,6 @@ namespace {
 
 /// For an answer that rank 0 or a store gives at once.
 constexpr Seconds kPromptAnswer{10};
-constexpr Seconds kWarnOfWaitAfter{30};
 
 /// Without TORCHELASTIC_RESTART_COUNT, which differs between hosts once torchrun has restarted one
 /// for its failure and the others for the change. A rank that reads an old address asks again.
@@ -51,13 +51,14 @@ Socket keep_trying(const MeetingTerms& terms, int rank, Deadline& deadline,
 /// At the job's port if that is free, and otherwise at any, which the store there passes on.
 Socket open_meeting(const MeetingTerms& terms, Deadline& deadline) {
   if (!terms.at_store) {
-    if (std::optional<Socket> listener = Socket::listen(terms.place)) return std::move(*listener);
+    if (std::optional<Socket> listener = Socket::listen(terms.place, deadline))
+      return std::move(*listener);
   }
   const Socket store = Socket::connect(terms.place, deadline);
-  std::optional<Socket> listener = Socket::listen({store.local().host, 0});
+  std::optional<Socket> listener = Socket::listen({store.local().host, 0}, deadline);
   if (!listener) fail<CommunicationError>("rank 0 finds no free port");
   try {
-    Deadline soon(std::min(kPromptAnswer, terms.timeout));
+    Deadline soon(kPromptAnswer, &deadline);
     torch_store::set(store, meeting_key(terms), listener->local().text(), soon);
   } catch (const SocketError& error) {
     fail<CommunicationError>(
@@ -92,7 +93,7 @@ Socket find_meeting(const MeetingTerms& terms, Deadline& deadline) {
         "rank ZERORT_MEETING=ADDRESS:PORT",
         terms.place.host);
   }
-  Deadline soon(std::min(kPromptAnswer, terms.timeout - deadline.elapsed()));
+  Deadline soon(kPromptAnswer, &deadline);
   Socket second = Socket::connect(*place, soon);
   if (knock(second, soon) != kMeetingIsHere) fail<SocketError>("the store has an old address");
   return second;
@@ -112,7 +113,7 @@ void await_verdict(const Socket& rank_zero, Seconds timeout) {
 }  // namespace
 
 Meeting::Meeting(const MeetingTerms& terms, int rank, int size)
-    : rank_(rank), timeout_(terms.timeout) {
+    : rank_(rank), size_(size), timeout_(terms.timeout) {
   const XXH128_hash_t token = XXH3_128bits(terms.token.data(), terms.token.size());
   const Greeting greeting{{terms.version}, {terms.job}, {token.low64, token.high64}, rank, size};
   Deadline deadline(timeout_);
@@ -166,8 +167,13 @@ void Meeting::all_gather(std::span<const std::byte> mine, std::span<std::byte> a
 std::string Meeting::ip_address() const {
   const auto far = std::ranges::find_if(
       connections_, [](const Socket& each) { return !each.local().is_loopback(); });
-  if (far != connections_.end()) return far->local().host;
-  return "127.0.0.1";  // Ranks that met by different loopback addresses must agree on one.
+  // Ranks that met by the loopback are on rank 0's host, and take the address that it has.
+  using Text = std::array<char, 64>;
+  Text own{};
+  (far != connections_.end() ? far->local().host : "127.0.0.1").copy(own.data(), own.size() - 1);
+  std::vector<Text> all(size_);
+  all_gather(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(all)));
+  return all[far != connections_.end() ? rank_ : 0].data();
 }
 
 }  // namespace zerort

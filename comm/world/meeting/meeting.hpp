@@ -19,7 +19,7 @@ struct MeetingTerms {
   std::string version;
 };
 
-/// A connection from every rank to rank 0, which lasts until they have exchanged their addresses.
+/// A connection from every rank to rank 0, which lasts until the job has started.
 /// Every failure is a CommunicationError.
 class Meeting {
  public:
@@ -28,11 +28,12 @@ class Meeting {
 
   /// Collective.
   void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) const;
-  /// An address of this host's that has served to reach the others.
+  /// Collective. An address of this host's that has served to reach the others.
   std::string ip_address() const;
 
  private:
   int rank_;
+  int size_;
   Seconds timeout_;
   /// Rank 0 has one for each other rank, and those have one.
   std::vector<Socket> connections_;

@@ -19,11 +19,13 @@ constexpr Seconds kLongestConnect{5};
 
 using ResolvedName = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
-ResolvedName resolve_name(const HostPort& place) {
+ResolvedName resolve_name(const HostPort& place, Deadline& deadline) {
   const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
+  const auto start = std::chrono::steady_clock::now();
   const int code =
       getaddrinfo(place.host.c_str(), std::to_string(place.port).c_str(), &hints, &found);
+  deadline.charge(std::chrono::steady_clock::now() - start);
   if (code != 0) fail<SocketError>("cannot find {}: {}", place.host, gai_strerror(code));
   return {found, freeaddrinfo};
 }
@@ -79,7 +81,7 @@ Socket::~Socket() {
 }
 
 Socket Socket::connect(const HostPort& to, Deadline& deadline) {
-  const ResolvedName addresses = resolve_name(to);
+  const ResolvedName addresses = resolve_name(to, deadline);
   int problem = 0;
   for (const addrinfo* each = addresses.get(); each != nullptr; each = each->ai_next) {
     Socket socket(::socket(each->ai_family, SOCK_STREAM | kSocketFlags, 0));
@@ -98,8 +100,8 @@ Socket Socket::connect(const HostPort& to, Deadline& deadline) {
   fail_errno<SocketError>("cannot connect to " + to.text());
 }
 
-std::optional<Socket> Socket::listen(const HostPort& at) {
-  const ResolvedName addresses = resolve_name(at);
+std::optional<Socket> Socket::listen(const HostPort& at, Deadline& deadline) {
+  const ResolvedName addresses = resolve_name(at, deadline);
   int problem = 0;
   for (const addrinfo* each = addresses.get(); each != nullptr; each = each->ai_next) {
     Socket socket(::socket(each->ai_family, SOCK_STREAM | kSocketFlags, 0));

@@ -26,14 +26,22 @@ struct HostPort {
 
 class Deadline {
  public:
-  explicit Deadline(Seconds allowed) : allowed_(allowed) {}
+  /// One `within` another also ends with that, and keeps it running.
+  explicit Deadline(Seconds allowed, Deadline* within = nullptr)
+      : allowed_(allowed), within_(within) {}
   Seconds allowed() const { return allowed_; }
-  Seconds elapsed() { return stopwatch_.elapsed(); }
-  bool passed() { return elapsed() >= allowed_; }
+  Seconds elapsed() { return stopwatch_.elapsed() + blocked_; }
+  bool passed() { return (within_ != nullptr && within_->passed()) || elapsed() >= allowed_; }
+  /// Time in a call that blocked, which a Stopwatch would take for a suspension.
+  void charge(Seconds blocked) {
+    for (Deadline* each = this; each != nullptr; each = each->within_) each->blocked_ += blocked;
+  }
 
  private:
   Seconds allowed_;
+  Deadline* within_;
   Stopwatch stopwatch_;
+  Seconds blocked_{};
 };
 
 /// A name that is unknown, or a peer that is absent, gone or silent. A later try may succeed.
@@ -41,12 +49,12 @@ struct SocketError : CommunicationError {
   using CommunicationError::CommunicationError;
 };
 
-/// No call waits beyond its deadline.
+/// No call waits beyond its deadline, but for the system's lookup of a name.
 class Socket {
  public:
   static Socket connect(const HostPort& to, Deadline& deadline);
   /// On that address alone, and any free port for 0. Empty if the port is taken.
-  static std::optional<Socket> listen(const HostPort& at);
+  static std::optional<Socket> listen(const HostPort& at, Deadline& deadline);
 
   Socket(Socket&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
   Socket& operator=(Socket&& other) noexcept;
