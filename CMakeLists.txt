@@ -4,6 +4,7 @@ project(zerort VERSION 0.1.0 LANGUAGES CXX
 
 option(ZERORT_BUILD_EXAMPLES "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(ZERORT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(ZERORT_PYTHON "Build the Python package's extension; needs nanobind" OFF)
 option(ZERORT_WERROR "Treat compiler warnings as errors" OFF)
 set(ZERORT_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
 
@@ -33,6 +34,9 @@ include(cmake/Cuda.cmake)
 zerort_add_libraries()
 
 zerort_add_folders(cli integrations/eigen integrations/torch)
+if(ZERORT_PYTHON)
+  add_subdirectory(python)
+endif()
 if(ZERORT_BUILD_EXAMPLES)
   zerort_add_folders(examples/* bench)
 endif()

@@ -247,6 +247,11 @@ void Engine::set_learning_rate(double lr) {
   });
 }
 
+double Engine::learning_rate() const {
+  const Call call(Runtime::of(*this));
+  return runtime_->optimizer.learning_rate();
+}
+
 bool Engine::monitoring() const { return Runtime::of(*this).monitors.on(); }
 
 void Engine::record_loss(double loss) {

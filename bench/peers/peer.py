@@ -1,4 +1,4 @@
-"""One rank of bench_step's work, on DeepSpeed or FSDP2. compare.py and two_hosts.py start these."""
+"""One rank of bench_step's work, on DeepSpeed, FSDP2 or zerort. The scripts beside it start it."""
 
 import argparse
 import json
@@ -109,8 +109,6 @@ def on_deepspeed(
 ) -> Step:
     import deepspeed
 
-    # Only inference uses this extension, and starting would compile it.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     zero = {"stage": stage, "reduce_bucket_size": size}
     if stage == 3:
         zero |= {"stage3_prefetch_bucket_size": size, "sub_group_size": size}
@@ -188,7 +186,7 @@ def say(line: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", choices=["deepspeed", "fsdp2"])
+    parser.add_argument("library", choices=["deepspeed", "fsdp2", "zerort"])
     for name in ("--config", "--folder"):
         parser.add_argument(name, type=Path, required=True)
     for name in ("--stage", "--bucket", "--layers", "--width", "--steps"):
@@ -199,7 +197,13 @@ def main() -> None:
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     os.environ.setdefault("LOCAL_RANK", str(rank % (options.group or ranks)))
 
-    __import__("deepspeed" if options.library == "deepspeed" else "torch.distributed.fsdp")
+    if options.library == "zerort":
+        __import__("zerort").patch_deepspeed()
+    elif options.library == "deepspeed":
+        # Only inference uses this extension, and starting would compile it.
+        __import__("deepspeed").ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    else:
+        __import__("torch.distributed.fsdp")
     torch.optim.AdamW([torch.nn.Parameter(torch.zeros(1))])  # The first imports a good deal more.
     store = (options.folder / "store").as_uri()
     dist.init_process_group("gloo", store, timedelta(minutes=5), ranks, rank)
@@ -208,7 +212,7 @@ def main() -> None:
     dist.barrier()
 
     shapes = gpt2_units(options.layers, options.width)
-    if options.library == "deepspeed":
+    if options.library != "fsdp2":
         step = on_deepspeed(shapes, config, options.stage, options.bucket, options.group)
     else:
         step = on_fsdp2(shapes, config, options.stage, options.group)

@@ -236,6 +236,8 @@ class ZERORT_API Engine {
   void fail_step(std::string_view cause);
   /// Local, with the same value on every rank. Takes the place of the config's rate and schedule.
   void set_learning_rate(double lr);
+  /// Local. The rate of the next update, for the parameters that have none of their own.
+  double learning_rate() const;
 
   // Changing what is trained. These belong between steps.
 

@@ -81,6 +81,15 @@ TEST_CASE("ranks in user and process namespaces of their own share memory, and s
   CHECK(times_in(run_side_by_side("aaa", "kill", apart).err, "rank 2 died while") == 2);
 }
 
+TEST_CASE("one ZERORT_HOST joins ranks that are in different network namespaces") {
+  const Finished job = run_to_end({"env", "ZERORT_HOST=one", "LAUNCHER=variables",
+                                   ZERORT_SOURCE_DIR "/scripts/two-hosts.sh", "1",
+                                   ZERORT_COMM_RANKS, "environment", "hosts"});
+  if (job.code == 77) SKIP_TEST(job.err);
+  INFO(job.err);
+  CHECK(job.out == "0.0 0.1 ");
+}
+
 TEST_CASE("libfabric: a rank that is alone on its host is named when it dies, and not when late") {
   NEED_LIBFABRIC();
   CHECK(times_in(run_side_by_side("aab", "kill").err, "rank 2 died or was cut off") == 2);

@@ -1,0 +1,84 @@
+"""Converts a checkpoint that DeepSpeed wrote into one that zerort's programs resume from."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ._attachment import Attachment
+from ._core import Error, InputError
+from ._deepspeed import checkpoints
+from ._deepspeed.reader import SavedRun, is_deepspeeds
+from ._interop import config_from
+from ._world import world
+
+#: The rule whose state has these names, where the saved config names none.
+_RULES = {
+    ("exp_avg", "exp_avg_sq"): {"type": "AdamW"},
+    ("exp_avg",): {"type": "Lion"},
+    ("momentum_buffer",): {"type": "SGD", "params": {"momentum": 0.9}},
+    ("sum",): {"type": "Adagrad"},
+    (): {"type": "SGD"},
+}
+
+
+def _skeleton(saved: SavedRun) -> nn.Module:
+    """A module with the checkpoint's names, shapes and ties, and no values in its parameters."""
+    root = nn.Module()
+    made: dict[str, nn.Parameter] = {}
+    for name in saved.model["module"]:
+        if (shape := saved.shape(name)) is None:
+            continue
+        *path, leaf = name.split(".")
+        module = root
+        for part in path:
+            if not hasattr(module, part):
+                module.add_module(part, nn.Module())
+            module = module.get_submodule(part)
+        if name in saved.model["buffer_names"]:
+            module.register_buffer(leaf, saved.values(name).clone())
+        else:
+            parameter = nn.Parameter(torch.empty(shape, device="meta"), saved.is_trained(name))
+            stored = saved.model["shared_params"].get(name, name)
+            module.register_parameter(leaf, made.setdefault(stored, parameter))
+    return root
+
+
+def convert(source: Path, destination: Path) -> None:
+    folder = source if is_deepspeeds(source) else checkpoints.find(source, None)
+    if folder is None or not is_deepspeeds(folder):
+        raise InputError(f"{source} holds no checkpoint that DeepSpeed wrote")
+    saved = SavedRun(folder)
+    theirs = saved.model["ds_config"]
+    per_step = saved.model["global_samples"] // max(1, saved.model["global_steps"])
+    micro = theirs.get("train_micro_batch_size_per_gpu")
+    if not isinstance(micro, int):
+        steps = theirs.get("gradient_accumulation_steps", 1)
+        micro = max(1, per_step // (steps * saved.model["dp_world_size"]))
+    config = config_from(
+        {"train_micro_batch_size_per_gpu": micro, "zero_optimization": {"stage": 2}}
+    )
+    config.set("optimizer", json.dumps(theirs.get("optimizer") or _RULES[tuple(saved.moments)]))
+    attached = Attachment(_skeleton(saved), config, on_gpu=False, dtype=torch.float32)
+    checkpoints.load(attached, folder, strict=False, with_optimizer=True)
+    attached.engine.save(destination, b"", 0, False)
+    if world().rank() == 0:
+        print(f"{destination} now has step {attached.engine.progress().steps} of {folder}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m zerort.convert", description=__doc__)
+    parser.add_argument("source", type=Path, help="a tag's folder, or the one that has `latest`")
+    parser.add_argument("destination", type=Path, help="a directory of zerort's checkpoints")
+    options = parser.parse_args()
+    try:
+        convert(options.source, options.destination)
+    except Error as error:
+        sys.exit(f"zerort.convert: {error}")
+
+
+if __name__ == "__main__":
+    main()

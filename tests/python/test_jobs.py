@@ -1,0 +1,80 @@
+"""Whole jobs, started as a user starts them."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import zerort
+
+HERE = Path(__file__).parent
+VARIABLES = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+COMMAND = [sys.executable, "-c", "from zerort._command import main; main()"]
+
+
+def torchrun(ranks, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return run(*launcher, *loopback, *arguments)
+
+
+def run(*command):
+    return subprocess.run(
+        command, env=VARIABLES, text=True, capture_output=True, timeout=500, check=False
+    )
+
+
+def test_everything_that_runs_on_two_ranks():
+    job = torchrun(2, "-m", "pytest", "-qx", "-pno:cacheprovider", HERE / "ranks")
+    assert job.returncode == 0, job.stdout + job.stderr
+
+
+def test_a_deepspeed_script_resumes_on_three_ranks_what_deepspeed_saved_on_two(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(f"""
+import json, sys
+import deepspeed, torch
+from safetensors.torch import load_file
+sys.path.append({str(HERE / "ranks")!r})
+from make_checkpoints import start
+
+model, engine = start("stage3")
+engine.load_checkpoint(sys.argv[1])
+found = deepspeed.utils.safe_get_full_optimizer_state(model.down.weight, "exp_avg")
+same = torch.equal(found, load_file(sys.argv[1] + "/expected.safetensors")["exp_avg/down.weight"])
+if engine.global_rank == 2:
+    print(json.dumps([engine.world_size, engine.global_steps, same]))
+""")
+    saved = HERE.parent / "data" / "deepspeed-python" / "stage3"
+    job = torchrun(3, "-m", "zerort.run", script, saved)
+    assert job.returncode == 0, job.stderr
+    assert json.loads(job.stdout) == [3, 3, True]
+    assert job.stderr.count("stands in for DeepSpeed in this job") == 1
+
+
+def test_ctrl_c_ends_a_wait_for_a_rank_that_is_stuck():
+    program = """
+import os, signal, sys, threading, torch, zerort
+module = torch.nn.Linear(2, 2)
+trainer = zerort.Trainer(module, {"train_micro_batch_size_per_gpu": 1})
+if trainer.rank == 1:
+    signal.pause()
+threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+trainer.read(module.bias)
+"""
+    job = run(*COMMAND, "launch", "-n", "2", sys.executable, "-c", program)
+    assert "zerort: interrupted while waiting in the engine" in job.stderr
+    assert job.returncode == 128 + signal.SIGINT
+
+
+def test_the_package_has_the_command():
+    assert run(*COMMAND, "--version").stdout == f"zerort {zerort.__version__}\n"
+
+
+def test_patching_too_late_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "accelerate", object())
+    with pytest.raises(zerort.InputError, match="accelerate was imported before"):
+        zerort.patch_deepspeed()
