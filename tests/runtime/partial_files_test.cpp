@@ -119,7 +119,7 @@ TEST_CASE("what was trained once is never left out, though its count is reset") 
 TEST_CASE("a rank-local parameter that only one rank has trained is saved by all") {
   const Scratch scratch;
   const auto weights = on_ranks(2, [&](World& world) {
-    const ParameterOptions own{.placement = Placement::rank_local, .skip_if_unused = true};
+    const ParameterOptions own{.skip_if_unused = true, .placement = Placement::rank_local};
     Rig rig(world, config_for(2, 2), {{"expert", {300}, "unit", own}});
     if (world.rank() == 0) rig.give(0, 2);
     rig.engine.step();
