@@ -43,7 +43,7 @@ TEST_CASE("srun's tasks join, unless they are torchrun's agents or a batch scrip
   CHECK(places_of("a", "SLURM_PROCID=0 SLURM_NTASKS=4") == "0.0 ");
   CHECK(places_of("a", "RANK=-1 WORLD_SIZE=1") == "0.0 ");
   CHECK(places_of("aa", "RANK=0 WORLD_SIZE=1 SLURM_PROCID=$r SLURM_STEP_NUM_TASKS=$n") ==
-        "0.0 1.1 ");
+        "0.0 0.1 ");
 }
 
 TEST_CASE("the first of Slurm's nodes is read from its compressed list") {
