@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import _core
 from ._backward import BackwardPass, run_backward
@@ -79,6 +79,8 @@ class Attachment:
         self.weights = declared.weights
         self.tape = Tape()
         self.ran_backward = False
+        #: Between finish_gradients() at a boundary and apply().
+        self.awaits_update = False
         #: For an API whose programs read gradients without finishing them first.
         self.before_gradient_access: Callable[[], None] = lambda: None
         self._hooks: list[Any] = []
@@ -134,6 +136,9 @@ class Attachment:
         for unit in self.units:
             if unit.module is not None:
                 self._watch(unit, unit.module)
+        for module in self.module.modules() if sharded else ():
+            if module._parameters:
+                self._hooks.append(module.register_state_dict_post_hook(_copy_gathered))
         if sharded and all(unit.module is None for unit in self.units) and world().rank() == 0:
             warnings.warn("the module has no units, so stage 3 keeps all weights gathered")
 
@@ -151,16 +156,21 @@ class Attachment:
             visit = None if held or BackwardPass.current else self.tape.enter(unit)
             calls[-1] = (scope, visit, next_node_number())
 
-        def leave(called: nn.Module, _inputs: object, outputs: object) -> None:
+        def leave(called: nn.Module, _inputs: object, outputs: object) -> object:
             if called is not module or not calls:
-                return
+                return outputs
             scope, visit, first = calls.pop()
-            if visit:
-                self.tape.leave(visit)
-            if scope:
-                scope.close()
+            try:
+                if self.stage == 3:
+                    outputs = _without_views(unit, outputs)
+            finally:
+                if visit:
+                    self.tape.leave(visit)
+                if scope:
+                    scope.close()
             if self.stage == 3 and torch.is_grad_enabled():
                 _guard(unit, outputs, first)
+            return outputs
 
         self._hooks.append(module.register_forward_pre_hook(enter, prepend=True))
         self._hooks.append(module.register_forward_hook(leave, always_call=True))
@@ -205,6 +215,10 @@ class Attachment:
             elif parameter.requires_grad and holder_of(parameter) is None:
                 raise InputError(f"'{name}' was added or replaced after training began")
 
+    def has_gradients(self) -> bool:
+        """Whether a backward pass has come since the last micro-batch or update ended."""
+        return self.ran_backward or self.awaits_update
+
     def weights_changed(self) -> None:
         for weight in self.weights.values():
             weight.invalidate_graphs()
@@ -218,10 +232,13 @@ class Attachment:
                 "step() came with no backward() before it; did the forward raise?"
             )
         self.ran_backward = False
-        return self.engine.finish_gradients(force_boundary, tokens, self.stream()) is not None
+        norm = self.engine.finish_gradients(force_boundary, tokens, self.stream())
+        self.awaits_update = norm is not None
+        return self.awaits_update
 
     def apply(self) -> _core.StepResult:
         """Collective."""
+        self.awaits_update = False
         result = self.engine.apply(self.stream())
         if not result.skipped:
             for weight in self.trainable():
@@ -264,6 +281,26 @@ def _accumulated(parameter: torch.Tensor) -> None:
             f"'{weight.name}' got a gradient from loss.backward(); call the trainer's or the "
             "engine's backward(loss) in its place"
         )
+
+
+def _without_views(unit: Unit, outputs: object) -> object:
+    """Copies the outputs that lie in the unit's weights, whose memory is about to be reused."""
+
+    def is_view(output: object) -> bool:
+        return isinstance(output, torch.Tensor) and any(w.lends_to(output) for w in unit.weights)
+
+    if not any(map(is_view, tree_leaves(outputs))):
+        return outputs
+    return tree_map_only(is_view, torch.clone, outputs)
+
+
+def _copy_gathered(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    """Lets a state dict outlast the scope that it was taken in."""
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        weight, value = holder_of(parameter), state.get(prefix + name)
+        detached = isinstance(value, torch.Tensor) and value is not parameter
+        if detached and isinstance(weight, Weight) and weight.lends_to(state[prefix + name]):
+            state[prefix + name] = state[prefix + name].clone()
 
 
 def _guard(unit: Unit, outputs: object, first_node: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
@@ -156,7 +156,7 @@ class BackwardPass:
 def run_backward(
     loss: torch.Tensor | None,
     takers: Sequence[Attachment],
-    everyone: Iterable[Attachment],
+    everyone: Collection[Attachment],
     retain_graph: bool = False,
 ) -> None:
     """Collective."""
@@ -168,6 +168,12 @@ def run_backward(
         raise InputError(f"the loss has the shape {list(loss.shape)}; it must be one number")
     if loss is not None and not loss.requires_grad:
         raise InputError("the loss does not require a gradient; was it computed under no_grad()?")
+    others = (each for each in everyone if each.stage == 3 and each not in takers)
+    if loss is None and any(other.tape.is_waiting() for other in others):
+        raise InputError(
+            "backward(None) cannot tell whether the other ranks' losses pass through another "
+            "stage-3 module, which all ranks must then gather; give the loss times 0 in its place"
+        )
 
     # The smallest, so that no engine's gradients overflow for another's sake.
     scale = min(taker.engine.loss_scale() for taker in takers)

@@ -37,7 +37,10 @@ class Intake:
         self._rerun: set[Weight] = set()
         for weight in reversed(taker.trainable()):
             sources = int(weight.parameter in graph.leaves)
-            if checkpointed if sources else graph.functions:
+            # Any Function may hide a use of a weight that the graph lacks. For one that the graph
+            # has, only checkpointing is taken to add more.
+            may_be_rerun = checkpointed if sources else bool(graph.functions)
+            if may_be_rerun:
                 self._rerun.add(weight)
                 # A unit with no visit is never over, so its gradients wait for the end.
                 sources += sum(calls[unit] or 1 for unit in weight.units)

@@ -37,7 +37,7 @@ def array(tensor: torch.Tensor) -> Any:
     """A contiguous tensor's memory. A type that the engine lacks, such as bool, goes as bytes."""
     tensor = tensor.detach()
     if tensor.dtype not in _ENGINE_TYPES and tensor.dtype != torch.float64:
-        tensor = tensor.view(-1).view(torch.uint8)
+        tensor = (tensor if tensor.itemsize == 1 else tensor.view(-1)).view(torch.uint8)
     return to_dlpack(tensor)
 
 

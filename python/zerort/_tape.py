@@ -121,6 +121,14 @@ class Tape:
                 self._retired.append(visits)
         return [visit for visits in chosen for visit in visits]
 
+    def is_waiting(self) -> bool:
+        """Whether a forward pass has left nodes that no backward pass has come to."""
+        return any(
+            visit.in_function or visit.end > visit.first
+            for visits in self._waiting
+            for visit in visits
+        )
+
     def stop_waiting(self) -> None:
         self._retired.extend(self._waiting)
         self._waiting.clear()

@@ -1,6 +1,5 @@
 """zerort's own API."""
 
-import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal
@@ -11,6 +10,7 @@ from torch import nn
 from . import _attachment
 from ._core import Field, InputError, StepResult
 from ._interop import ConfigSource, Path, config_from, engine_type
+from ._pickles import load_without_code, loadable_bytes
 from ._world import together, world
 
 FieldName = Literal["master", "gradient", "first_moment", "second_moment"]
@@ -147,11 +147,9 @@ class Trainer:
         only_trained: bool = False,
     ) -> None:
         """Adds this step's checkpoint to the directory, with rank 0's `state`."""
-        file = io.BytesIO()
         with together("saving the program's state"):
-            torch.save(dict(state or {}), file)
-            _state_from(file.getvalue())  # What cannot be read is refused now, and not at a resume.
-        self._engine.save(directory, file.getvalue(), keep_last, only_trained)
+            saved = loadable_bytes(dict(state or {}), strict=True)
+        self._engine.save(directory, saved, keep_last, only_trained)
 
     def resume(self, directory: Path) -> dict[str, Any] | None:
         """Loads the directory's last checkpoint and returns its state, or None if it has none."""
@@ -159,7 +157,9 @@ class Trainer:
         if state is None:
             return None
         self._attached.weights_changed()
-        return _state_from(state) if state.startswith(b"PK") else {}  # C++ saves bytes of its own.
+        if not state.startswith(b"PK"):  # C++ saves bytes of its own.
+            return {}
+        return dict(load_without_code(state, strict=True))
 
     def export(
         self, file: Path, dtype: torch.dtype = torch.float32, *, only_trained: bool = False
@@ -177,7 +177,3 @@ def _field(name: str) -> Field:
     if name not in Field.__members__:
         raise InputError(f"the field is '{name}'; it must be one of {', '.join(Field.__members__)}")
     return Field[name]
-
-
-def _state_from(saved: bytes) -> dict[str, Any]:
-    return dict(torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True))

@@ -146,6 +146,15 @@ class Weight(Holder):
         if self._window is not None and self._copied():
             self._window.untyped_storage().resize_(0)
 
+    def lends_to(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor is a view of the weight that will not outlast stage 3's scopes."""
+        return (
+            self._window is not None
+            and torch._C._has_storage(tensor)
+            and torch._C._is_alias_of(tensor, self._window)  # type: ignore[attr-defined]
+            and not self.outside
+        )
+
     def _copied(self) -> bool:
         return not _STORAGE_CAN_MOVE and self.owner.stage == 3 and not self.outside
 

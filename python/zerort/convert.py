@@ -11,18 +11,10 @@ from torch import nn
 from ._attachment import Attachment
 from ._core import Error, InputError
 from ._deepspeed import checkpoints
+from ._deepspeed.moments import optimizer_with
 from ._deepspeed.reader import SavedRun, is_deepspeeds
 from ._interop import config_from
 from ._world import world
-
-#: The rule whose state has these names, where the saved config names none.
-_RULES = {
-    ("exp_avg", "exp_avg_sq"): {"type": "AdamW"},
-    ("exp_avg",): {"type": "Lion"},
-    ("momentum_buffer",): {"type": "SGD", "params": {"momentum": 0.9}},
-    ("sum",): {"type": "Adagrad"},
-    (): {"type": "SGD"},
-}
 
 
 def _skeleton(saved: SavedRun) -> nn.Module:
@@ -61,9 +53,10 @@ def convert(source: Path, destination: Path) -> None:
     config = config_from(
         {"train_micro_batch_size_per_gpu": micro, "zero_optimization": {"stage": 2}}
     )
-    config.set("optimizer", json.dumps(theirs.get("optimizer") or _RULES[tuple(saved.moments)]))
+    optimizer = theirs.get("optimizer") or optimizer_with(list(saved.moments))
+    config.set("optimizer", json.dumps(optimizer))
     attached = Attachment(_skeleton(saved), config, on_gpu=False, dtype=torch.float32)
-    checkpoints.load(attached, folder, strict=False, with_optimizer=True)
+    checkpoints.load(attached, folder, strict=False, with_optimizer=True, with_counts=True)
     attached.engine.save(destination, b"", 0, False)
     if world().rank() == 0:
         print(f"{destination} now has step {attached.engine.progress().steps} of {folder}")

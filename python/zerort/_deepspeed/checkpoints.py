@@ -1,5 +1,6 @@
 """Checkpoints in DeepSpeed's folders. A tag holds zerort's files, or those that DeepSpeed wrote."""
 
+import json
 import os
 import warnings
 from dataclasses import dataclass
@@ -9,12 +10,12 @@ from typing import Any
 import torch
 
 from .._attachment import Attachment
-from .._core import Config, Field, InputError, Progress
+from .._core import Field, InputError, Progress
+from .._pickles import load_without_code, loadable_bytes
 from .._world import together, world
+from .moments import moments_of
 from .optimizers import LIVE_KEYS
-from .reader import SavedRun, is_deepspeeds, load_without_code
-
-_LOOP_STATE = "loop_state.pt"
+from .reader import SavedRun, is_deepspeeds
 
 
 @dataclass
@@ -50,13 +51,13 @@ def find(directory: Path, tag: object) -> Path | None:
     return folder
 
 
-def _replace(file: Path, write: Any) -> None:
-    partial = file.with_name(f"{file.name}.partial")
-    with partial.open("wb") as stream:
-        write(stream)
+def _set_latest(directory: Path, tag: str) -> None:
+    partial = directory / "latest.partial"
+    with partial.open("w") as stream:
+        stream.write(tag)
         stream.flush()
         os.fsync(stream.fileno())
-    partial.replace(file)
+    partial.replace(directory / "latest")
 
 
 def save(
@@ -67,34 +68,80 @@ def save(
     latest: bool,
     only_trained: bool,
 ) -> None:
+    """Collective. `state` comes with this rank's client state alone."""
     folder = directory / tag
     if is_deepspeeds(folder):
         raise InputError(f"{folder} holds a checkpoint that DeepSpeed wrote; choose another tag")
-    attached.engine.save(folder, b"", 1, only_trained)
+    with together("saving the client state"):
+        clients = [loadable_bytes(state.clients[0])]
+    if attached.stage == 3:
+        clients *= world().size()
+        torch.distributed.all_gather_object(clients, clients[0])
     with together("saving the loop's state"):
-        if world().rank() == 0:
-            _replace(folder / _LOOP_STATE, lambda stream: torch.save(vars(state), stream))
-            if latest:
-                _replace(directory / "latest", lambda stream: stream.write(tag.encode()))
+        saved = loadable_bytes(vars(state) | {"clients": clients})
+    attached.engine.save(folder, saved, 1, only_trained)
+    with together("naming the latest checkpoint"):
+        if latest and world().rank() == 0:
+            _set_latest(directory, tag)
 
 
-def load(attached: Attachment, folder: Path, strict: bool, with_optimizer: bool) -> LoopState:
+def load(
+    attached: Attachment, folder: Path, *, strict: bool, with_optimizer: bool, with_counts: bool
+) -> LoopState:
+    """Collective. The optimizer's state always brings the counts with it."""
     if is_deepspeeds(folder):
         with together(f"reading {folder}"):
             saved = SavedRun(folder)
             _check_fit(attached, saved, strict, with_optimizer)
         _restore(attached, saved, with_optimizer)
+        if with_counts:
+            keys = ("global_steps", "skipped_steps", "global_samples")
+            _set_counts(attached, *(saved.model[key] for key in keys))
         groups = {name: _live(group) for name, group in saved.groups.items()}
         return LoopState(saved.client_states(), saved.model.get("lr_scheduler"), groups)
 
     with together(f"reading {folder}"):
-        state = LoopState(**load_without_code(folder / _LOOP_STATE))
+        checkpoint, manifest, state = _open(folder)
     if with_optimizer:
-        attached.engine.load_checkpoint(folder)
+        attached.engine.load_checkpoint(checkpoint)
     else:
-        attached.engine.load_weights(folder, strict)
+        attached.engine.load_weights(checkpoint, strict)
+        if with_counts:
+            _set_counts(attached, *(manifest[key] for key in ("steps", "skipped_steps", "samples")))
     attached.weights_changed()
     return state
+
+
+def _open(folder: Path) -> tuple[Path, dict[str, Any], LoopState]:
+    """The tag's newest checkpoint, its manifest and its state, as docs/checkpoints.md lays them out.
+
+    The engine gives a checkpoint's bytes only after it has loaded the optimizer too.
+    """
+    try:
+        manifests = {
+            file.parent: json.loads(file.read_bytes())
+            for file in sorted(folder.glob("step-*/manifest.json"))
+            if file.parent.suffix != ".partial"
+        }
+        abandoned = {old for each in manifests.values() for old in each.get("abandons", ())}
+        current = [path for path, each in manifests.items() if each["checksum"] not in abandoned]
+        if not current:
+            raise InputError(f"there is no complete checkpoint in {folder}")
+        newest = max(current, key=lambda path: manifests[path]["steps"])
+        with (newest / "rank-00000.safetensors").open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            first, end = header["bytes/shared"]["data_offsets"]
+            file.seek(first, os.SEEK_CUR)
+            saved = load_without_code(file.read(end - first))
+        state = LoopState(**saved | {"clients": list(map(load_without_code, saved["clients"]))})
+    except (OSError, KeyError, TypeError, ValueError, OverflowError, MemoryError) as error:
+        raise InputError(f"{folder} is not as save_checkpoint() writes it: {error!r}") from error
+    return newest, manifests[newest], state
+
+
+def _set_counts(attached: Attachment, steps: int, skipped: int, samples: int) -> None:
+    engine = attached.engine
+    engine.set_progress(Progress(steps, skipped, samples // engine.micro_batch_size()))
 
 
 def _check_fit(attached: Attachment, saved: SavedRun, strict: bool, with_optimizer: bool) -> None:
@@ -114,15 +161,8 @@ def _check_fit(attached: Attachment, saved: SavedRun, strict: bool, with_optimiz
             raise InputError(f"'{name}' has integers, which are not read from DeepSpeed's files")
     if strict and (extra := saved.names() - ours.keys()):
         raise InputError(f"{saved.folder} has '{min(extra)}', which this model lacks")
-    if with_optimizer and saved.moments and list(saved.moments) != _state_names(attached.config):
+    if with_optimizer and saved.moments and list(saved.moments) != moments_of(attached.config):
         raise InputError(f"{saved.folder} is of another optimizer, with {list(saved.moments)}")
-
-
-def _state_names(config: Config) -> list[str]:
-    rule = (config.get("optimizer.type") or "").lower()
-    if rule == "sgd":
-        return ["momentum_buffer"] if float(config.get("optimizer.params.momentum") or 0) else []
-    return {"adagrad": ["sum"], "lion": ["exp_avg"]}.get(rule, ["exp_avg", "exp_avg_sq"])
 
 
 def _restore(attached: Attachment, saved: SavedRun, with_optimizer: bool) -> None:
@@ -137,9 +177,5 @@ def _restore(attached: Attachment, saved: SavedRun, with_optimizer: bool) -> Non
     for name, buffer in attached.module.named_buffers():
         if saved.shape(name) is not None:
             buffer.copy_(saved.values(name))
-    if with_optimizer:
-        micro_batches = saved.model["global_samples"] // attached.engine.micro_batch_size()
-        steps, skipped = saved.model["global_steps"], saved.model["skipped_steps"]
-        attached.engine.set_progress(Progress(steps, skipped, micro_batches))
-        if saved.loss_scale != attached.engine.loss_scale() and world().rank() == 0:
-            warnings.warn(f"the loss scale starts from the config's, and not {saved.loss_scale}")
+    if with_optimizer and saved.loss_scale != attached.engine.loss_scale() and world().rank() == 0:
+        warnings.warn(f"the loss scale starts from the config's, and not {saved.loss_scale}")

@@ -1,6 +1,7 @@
 """deepspeed.initialize() and its engine."""
 
 import json
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -62,7 +63,10 @@ def initialize(
 
 
 def _batch_sizes(config: Config, ranks: int) -> tuple[int, int]:
-    """The micro-batch size and the accumulation steps. Any two of the keys give the third."""
+    """The micro-batch size and the accumulation steps. Any two of the keys give the third.
+
+    The C++ engine never sees these values, and unlike DeepSpeed it would take an uneven batch.
+    """
     keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     total, micro, steps = (int(config.get(key) or 0) for key in keys)
     if not total and not micro:
@@ -95,7 +99,6 @@ class DeepSpeedEngine(nn.Module):
         self.micro_steps = 0
         self._micro_batch_size, self._accumulation = _batch_sizes(config, self.world_size)
         self._boundary: bool | None = None
-        self._gradients_finished = False
         self._grad_norm: float | None = None
         self._config = config
         config.set("train_batch_size", "null")
@@ -113,7 +116,7 @@ class DeepSpeedEngine(nn.Module):
         self.optimizer = None
         if client is not None or self.config.get("optimizer"):
             chosen = model.parameters() if parameters is None else parameters
-            self.optimizer = EngineOptimizer(config, chosen, client)
+            self.optimizer = EngineOptimizer(config, self.config, chosen, client)
 
         self._attached = Attachment(
             model,
@@ -167,8 +170,7 @@ class DeepSpeedEngine(nn.Module):
         self.micro_steps += 1
         if not boundary:
             return
-        finished, self._gradients_finished = self._gradients_finished, False
-        if not finished:
+        if not self._attached.awaits_update:
             self._attached.finish_gradients()
         self.optimizer.send_groups()
         result = self._attached.apply()
@@ -177,16 +179,20 @@ class DeepSpeedEngine(nn.Module):
         if self._steps_a_scheduler() and not result.skipped:
             self.lr_scheduler.step(**(lr_kwargs or {}))
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self.optimizer:
+            self.optimizer.zero_grad()
+
     def _steps_a_scheduler(self) -> bool:
         return self.lr_scheduler is not None and not isinstance(self.lr_scheduler, ConfigSchedule)
 
     def _finish_early(self) -> None:
         if not self.is_gradient_accumulation_boundary():
             raise Unsupported("access to gradients before a window's last backward()")
-        if not self._gradients_finished:
+        if not self._attached.awaits_update:
             if not self._attached.ran_backward:
                 raise InputError("gradients exist only between backward() and step()")
-            self._gradients_finished = self._attached.finish_gradients()
+            self._attached.finish_gradients()
 
     def is_gradient_accumulation_boundary(self) -> bool:
         if self._boundary is not None:
@@ -292,12 +298,8 @@ class DeepSpeedEngine(nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         groups = self.optimizer.param_groups if self.optimizer else []
-        clients = [dict(client_state or {})]
-        if self._config.stage() == 3:
-            clients *= self.world_size
-            torch.distributed.all_gather_object(clients, clients[0])
         state = checkpoints.LoopState(
-            clients=clients,
+            clients=[dict(client_state or {})],
             scheduler=self.lr_scheduler.state_dict() if self._steps_a_scheduler() else None,
             groups=checkpoints.settings_by_name(self._attached, groups),
         )
@@ -316,22 +318,36 @@ class DeepSpeedEngine(nn.Module):
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
     ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-        if self._attached.ran_backward or self._gradients_finished:
+        if self._attached.has_gradients():
             raise InputError("load_checkpoint() came between backward() and its update")
         folder = checkpoints.find(Path(load_dir), tag)
         if folder is None:
             return None, None
         whole = load_optimizer_states and not load_module_only and self.optimizer is not None
-        if whole and isinstance(self.lr_scheduler, ConfigSchedule) and not load_lr_scheduler_states:
-            raise Unsupported(
-                "restarting the config's schedule while the optimizer's state goes on"
-            )
-        state = checkpoints.load(self._attached, folder, load_module_strict, whole)
+        counts = not load_module_only
+        # The config's schedule goes by the count of steps, so neither can restart alone.
+        if (
+            counts
+            and isinstance(self.lr_scheduler, ConfigSchedule)
+            and not load_lr_scheduler_states
+        ):
+            if whole:
+                raise Unsupported("restarting the config's schedule with the optimizer's state")
+            warnings.warn("the step count is not loaded, because the config's schedule is not")
+            counts = False
+        state = checkpoints.load(
+            self._attached,
+            folder,
+            strict=load_module_strict,
+            with_optimizer=whole,
+            with_counts=counts,
+        )
         self.micro_steps = self.global_steps * self._accumulation
         if whole and self.optimizer:
             for group in self.optimizer.param_groups:
                 for parameter in group["params"]:
                     group.update(state.groups.get(self._attached.weight(parameter).name, {}))
+        if self.optimizer:
             self.optimizer.follow_schedule()
         wanted = load_lr_scheduler_states and not load_module_only
         if wanted and self._steps_a_scheduler() and state.scheduler is not None:

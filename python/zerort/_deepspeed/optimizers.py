@@ -1,7 +1,7 @@
 """Optimizers and schedules, which here only carry settings to the engine and back."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -21,6 +21,14 @@ _FIXED_KEYS = """amsgrad bias_correction dampening initial_accumulator_value lr_
 
 def _refuse_step(*_: object, **__: object) -> NoReturn:
     raise InputError("the engine makes the updates; call its step(), and not the optimizer's")
+
+
+def _refuse_state_dict(*_: object) -> NoReturn:
+    raise Unsupported("the optimizer's state_dict(); use the engine's save_checkpoint()")
+
+
+def _refuse_load_state_dict(*_: object) -> NoReturn:
+    raise Unsupported("the optimizer's load_state_dict(); use the engine's load_checkpoint()")
 
 
 class FusedAdam(Optimizer):
@@ -89,7 +97,14 @@ def describe_rule(client: Optimizer) -> str:
 class EngineOptimizer(Optimizer):
     """Its param_groups are live: the engine reads them before each update."""
 
-    def __init__(self, config: Config, parameters: Iterable[Any], client: Optimizer | None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        written: Mapping[str, Any],
+        parameters: Iterable[Any],
+        client: Optimizer | None,
+    ) -> None:
+        """`written` is the config as the program gave it, without the defaults."""
         texts = {key: config.get(f"optimizer.params.{key}") for key in LIVE_KEYS}
         self._configured = {key: json.loads(text) for key, text in texts.items() if text}
         super().__init__(client.param_groups if client else parameters, dict(self._configured))
@@ -98,18 +113,41 @@ class EngineOptimizer(Optimizer):
         self._scheduled = (config.get("scheduler.type") or "").lower()
         if client:
             self.param_groups = client.param_groups
-            client.register_step_pre_hook(_refuse_step)
+        self._floor, self._ratios = self._spread_of_rates(config, written)
+
+    def _spread_of_rates(
+        self, config: Config, written: Mapping[str, Any]
+    ) -> tuple[float, list[float]]:
+        """Where warm-up starts, and each group's rise as a multiple of the engine's.
+
+        Two of DeepSpeed's schedules rise to each group's own rate. The rest give all the same.
+        """
+        alike = 0.0, [1.0] * len(self.param_groups)
+        given = (written.get("scheduler") or {}).get("params") or {}
+        if self._scheduled == "warmupcosinelr":
+            floor = 0.0
+        elif self._scheduled == "warmuplr" and given.get("warmup_max_lr") in (None, "auto"):
+            floor = float(config.get("scheduler.params.warmup_min_lr") or 0)
+        else:
+            return alike
+        peak, peaks = self._configured["lr"], [float(group["lr"]) for group in self.param_groups]
+        if all(each == peak for each in peaks):
+            return alike
+        if peak == floor:
+            raise Unsupported(f"groups' own rates under a warm-up from {floor} to the same rate")
+        return floor, [(each - floor) / (peak - floor) for each in peaks]
 
     def parameters(self) -> list[torch.Tensor]:
         return [each for group in self.param_groups for each in group["params"]]
 
     def join(self, attached: Attachment) -> None:
         self._attached = attached
-        # Of DeepSpeed's schedules, only the cosine keeps the groups' rates apart.
-        apart = self._scheduled == "warmupcosinelr" and self._configured["lr"] > 0
-        self._ratios = [
-            group["lr"] / self._configured["lr"] if apart else 1 for group in self.param_groups
-        ]
+        for each in {self, self.optimizer}:
+            each.register_state_dict_pre_hook(_refuse_state_dict)
+            each.register_load_state_dict_pre_hook(_refuse_load_state_dict)
+        if self.optimizer is not self:
+            self.optimizer.register_step_pre_hook(_refuse_step)
+            self.optimizer.zero_grad = self.zero_grad  # type: ignore[method-assign]
         self.follow_schedule()
         self.send_groups()
         # Or PyTorch's schedulers would warn that they were stepped before the optimizer.
@@ -118,8 +156,9 @@ class EngineOptimizer(Optimizer):
     def follow_schedule(self) -> None:
         """A schedule in the config is the engine's, and the groups only show its rate."""
         if self._scheduled:
+            rate = self._attached.engine.learning_rate()
             for group, ratio in zip(self.param_groups, self._ratios, strict=True):
-                group["lr"] = self._attached.engine.learning_rate() * ratio
+                group["lr"] = max(0.0, rate * ratio + self._floor * (1 - ratio))
 
     def send_groups(self) -> None:
         engine = self._attached.engine
@@ -145,11 +184,13 @@ class EngineOptimizer(Optimizer):
     def step(self, closure: Any = None) -> NoReturn:
         _refuse_step()
 
-    def state_dict(self) -> NoReturn:
-        raise Unsupported("the optimizer's state_dict(); use the engine's save_checkpoint()")
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
-        raise Unsupported("the optimizer's load_state_dict(); use the engine's load_checkpoint()")
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """After an update there is nothing to clear, and before it the sums are the engine's."""
+        if self._attached.has_gradients():
+            raise Unsupported(
+                "zero_grad() between a backward() and its update; leave the call out, since the "
+                "engine's step() clears the gradients"
+            )
 
 
 def _plain(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """Reads the checkpoints that DeepSpeed writes at stages 1 to 3, a tensor at a time."""
 
 import re
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,35 +8,13 @@ from typing import Any
 import torch
 
 from .._core import Field, InputError
-from .tensors import MOMENTS
+from .._pickles import load_without_code
+from .moments import MOMENTS
 
 #: The keys of a model file that are not the program's.
 _ENGINE_KEYS = """buffer_names checkpoint_parallel_dimensions data_sampler dp_world_size
     frozen_param_fragments frozen_param_shapes global_steps lr_scheduler module mp_world_size
     optimizer random_ltd skipped_steps sparse_tensor_module_names""".split()
-
-
-class Inert:
-    """Stands in for a pickled class or function. It keeps the arguments and fields, and no code."""
-
-    def __init__(self, *arguments: object) -> None:
-        self.arguments = arguments
-
-
-def load_without_code(file: Path) -> Any:
-    """The file is mapped, so its tensors take no memory until they are read."""
-    try:
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
-        with torch.serialization.safe_globals([(type("Inert", (Inert,), {}), n) for n in names]):
-            loaded = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:
-        raise InputError(f"cannot read {file}: {error}") from error
-    if foreign := sorted(name for name in names if not name.startswith("deepspeed.")):
-        warnings.warn(
-            f"{file} has objects of {', '.join(foreign)}, which were loaded as plain records; to "
-            "trust a class, give it to torch.serialization.add_safe_globals()"
-        )
-    return loaded
 
 
 def is_deepspeeds(folder: Path) -> bool:

@@ -8,14 +8,7 @@ from torch.utils._pytree import tree_map_only
 from .._core import Field
 from .._weights import Weight, holder_of
 from .errors import Unsupported
-
-#: The optimizers' names for their state.
-MOMENTS = {
-    "exp_avg": Field.first_moment,
-    "momentum_buffer": Field.first_moment,
-    "sum": Field.first_moment,
-    "exp_avg_sq": Field.second_moment,
-}
+from .moments import MOMENTS
 
 
 def _read(param: torch.Tensor, field: Field) -> torch.Tensor | None:

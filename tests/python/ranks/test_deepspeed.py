@@ -2,9 +2,12 @@ import argparse
 import importlib.metadata
 import json
 import shutil
+import sys
+from collections import deque
 from pathlib import Path
 
 import deepspeed
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -85,6 +88,90 @@ def test_a_programs_optimizer_and_scheduler_are_followed_through_a_resume(
     assert (engine.global_steps, engine.global_samples) == (4, 8 * RANKS)
     assert (folder / "latest").read_text() == "global_step4"
     dist.barrier()
+
+
+def warm_up(**params):
+    linear = {"warmup_num_steps": 4, "warmup_type": "linear"}
+    return {"type": "WarmupLR", "params": linear | params}
+
+
+@pytest.mark.parametrize(
+    "params, peaks", [({}, [0.01, 0.03]), ({"warmup_max_lr": 0.02}, [0.02, 0.02])]
+)
+def test_a_warm_up_with_no_peak_ends_at_each_groups_own_rate(params, peaks):
+    module, plain = seeded(Network), seeded(Network)
+    settings = config(2, scheduler=warm_up(warmup_min_lr=0.002, **params))
+    engine, *_ = deepspeed.initialize(None, module, None, two_groups(module), config=settings)
+    reference = Reference(plain, torch.optim.AdamW(two_groups(plain), **ADAMW))
+    for step, warmth in enumerate([0, 0, 0.25, 0.5, 0.75, 1]):
+        for group, peak in zip(reference.optimizer.param_groups, peaks):
+            group["lr"] = 0.002 + warmth * (peak - 0.002)
+        train(engine, 1)
+        reference.train(1, first=step)
+    assert engine.get_lr() == pytest.approx(peaks)
+    reference.check(module, values)
+
+
+@pytest.mark.parametrize("writer", ["deepspeed", "zerort"])
+def test_the_counts_and_the_schedule_load_without_the_optimizer(writer, folder):
+    saved = SAVED / "stage2-fp32"
+    model, whole = start("stage2-fp32")
+    whole.load_checkpoint(saved)
+    if writer == "zerort":
+        whole.save_checkpoint(saved := folder, client_state={"epoch": 11})
+
+    def loaded(**options):
+        fresh, engine = start("stage2-fp32", seed=1)
+        assert engine.load_checkpoint(saved, **options)[1]["epoch"] == 11
+        assert torch.equal(fresh.up.weight, model.up.weight)
+        assert not safe_get_full_optimizer_state(fresh.up.weight, "exp_avg").any()
+        return engine.global_steps, engine.global_samples, engine.get_lr()
+
+    rate = 0.01 * np.log(3) / np.log(8)
+    assert loaded(load_optimizer_states=False) == (3, 48, pytest.approx([rate, rate]))
+    assert loaded(load_module_only=True) == (0, 0, [0, 0])
+    with pytest.warns(UserWarning, match="the step count is not loaded"):
+        assert loaded(load_optimizer_states=False, load_lr_scheduler_states=False) == (0, 0, [0, 0])
+
+
+class OwnState:
+    def __getstate__(self):
+        return [1, 2, 3]
+
+
+@sharded_stages
+def test_client_state_comes_back_or_is_refused_by_the_save(stage, folder):
+    engine, *_ = deepspeed.initialize(model=Network(), config=config(stage))
+    state = {"best": np.float64(0.5), "random": np.random.RandomState(1).get_state()}
+    with pytest.warns(UserWarning, match="OwnState, which are loaded as plain records"):
+        engine.save_checkpoint(folder, "tag", state | {"own": OwnState()})
+    with pytest.raises(zerort.InputError, match="cannot read the program's state|failed on rank 1"):
+        engine.save_checkpoint(folder, "tag", {"recent": deque([1, 2]) if RANK == 1 else None})
+    with pytest.warns(UserWarning, match="plain records"):
+        found = engine.load_checkpoint(folder)[1]
+    assert found.pop("own").state == [1, 2, 3]
+    assert type(found["best"]) is np.float64
+    np.testing.assert_equal(found, state)
+
+
+def test_a_tag_that_is_saved_again_keeps_its_state_and_its_weights_together(folder):
+    engine, *_ = deepspeed.initialize(model=seeded(Network), config=config(2))
+    for step in (1, 2):
+        train(engine, 1)
+        engine.save_checkpoint(folder, "last", {"step": step})
+        if step == 1 and RANK == 0:
+            shutil.copytree(folder / "last", folder / "earlier")
+    # As if a save had been killed before it deleted the last, and another before it was complete.
+    if RANK == 0:
+        shutil.copytree(folder / "earlier", folder / "last", dirs_exist_ok=True)
+        shutil.copytree(folder / "earlier/step-00000001", folder / "last/step-00000003.partial")
+        (folder / "empty").mkdir()
+    dist.barrier()
+    for tag, step in (("earlier", 1), ("last", 2)):
+        assert engine.load_checkpoint(folder, tag)[1] == {"step": step}
+        assert engine.global_steps == step
+    with pytest.raises(zerort.InputError, match="no complete checkpoint"):
+        engine.load_checkpoint(folder, "empty")
 
 
 @sharded_stages
@@ -176,6 +263,13 @@ def test_a_config_file_a_data_loader_and_a_saved_model(folder):
     dist.barrier()
 
 
+def test_patching_too_late_is_refused(monkeypatch):
+    monkeypatch.delitem(sys.modules, "deepspeed")
+    monkeypatch.setitem(sys.modules, "accelerate", object())
+    with pytest.raises(zerort.InputError, match="accelerate was imported before"):
+        zerort.patch_deepspeed()
+
+
 def test_what_is_not_supported_is_named():
     assert importlib.metadata.version("deepspeed") == "0.20.3+zerort"
     assert not hasattr(deepspeed, "init_inference")
@@ -199,6 +293,17 @@ def test_what_is_not_supported_is_named():
     for each in (client, optimizer):
         with pytest.raises(zerort.InputError, match="the engine makes the updates"):
             each.step()
+        with pytest.raises(NotImplementedError, match="use the engine's save_checkpoint"):
+            each.state_dict()
+        with pytest.raises(NotImplementedError, match="use the engine's load_checkpoint"):
+            each.load_state_dict({})
+    for each in (client, optimizer, engine):
+        for k in range(2):
+            engine.backward(engine(k))
+            with pytest.raises(NotImplementedError, match=r"zero_grad\(\) between a backward"):
+                each.zero_grad()
+            engine.step()
+        each.zero_grad()
     with pytest.raises(NotImplementedError, match="'train_batch'"):
         engine.train_batch()
 
@@ -240,7 +345,7 @@ class Trap:
 
 
 def altered(folder, change):
-    from zerort._deepspeed.reader import load_without_code
+    from zerort._pickles import load_without_code
 
     tag = folder / "copy" / "global_step3"
     if RANK == 0:

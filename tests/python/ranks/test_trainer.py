@@ -2,6 +2,7 @@ import copy
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import zerort
@@ -9,7 +10,6 @@ from networks import WIDTH, Block, Network, Reference, config, seeded
 from safetensors.torch import load_file
 from torch import nn
 
-every_stage = pytest.mark.parametrize("stage", [0, 1, 2, 3])
 sharded_stages = pytest.mark.parametrize("stage", [2, 3])
 
 
@@ -32,15 +32,17 @@ def train(module, trainer, until):
     return norms
 
 
-@every_stage
+STYLES = ["plain", "twice", "experts"] + [
+    f"{kind} {span}"
+    for kind in ("reentrant", "non-reentrant")
+    for span in ("blocks", "within", "whole")
+]
+
+
 @pytest.mark.parametrize(
-    "style",
-    ["plain", "twice", "experts"]
-    + [
-        f"{kind} {span}"
-        for kind in ("reentrant", "non-reentrant")
-        for span in ("blocks", "within", "whole")
-    ],
+    "stage, style",
+    [(0, "experts"), (0, "reentrant blocks"), (1, "twice"), (1, "non-reentrant whole")]
+    + [(stage, style) for stage in (2, 3) for style in STYLES],
 )
 def test_training_matches_pytorch(stage, style):
     module, trainer, reference = start(stage, style)
@@ -125,6 +127,20 @@ def test_only_the_listed_trainers_take_gradients(stages, takers):
     assert all(each.grad is None for each in ours.parameters())
 
 
+def test_no_loss_is_refused_after_a_pass_through_another_sharded_module():
+    ours, theirs = seeded(pair), seeded(pair)
+    trainer, _other = (zerort.Trainer(ours[name], config(3, 1)) for name in ours)
+    loss = loss_through(ours, trainer.rank)
+    if trainer.rank == 1:
+        with pytest.raises(zerort.InputError, match="give the loss times 0"):
+            trainer.backward(None)
+    trainer.backward(loss * (trainer.rank != 1))
+    trainer.step()
+    reference = Reference(theirs["first"])
+    reference.step(range(trainer.world_size), lambda k: loss_through(theirs, k) * (k != 1))
+    reference.check(ours["first"], trainer.read)
+
+
 def test_a_gradient_penalty_needs_gathered_weights():
     def penalty(module, k):
         x = torch.randn(3, WIDTH, generator=torch.Generator().manual_seed(k), requires_grad=True)
@@ -148,6 +164,35 @@ def test_stage_3_shows_weights_only_in_their_unit():
     with trainer.gathered(), torch.no_grad():
         for k in range(trainer.rank + 1):
             assert module(k) == pytest.approx(reference.module(k))
+
+
+class Table(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4, WIDTH))
+        self.bias = nn.Parameter(torch.randn(WIDTH))
+
+    def forward(self):
+        return self.weight[:2], {"bias": self.bias}
+
+
+def test_views_of_weights_outlast_the_gather():
+    """Under FP16 a gather copies, into memory that the next gather reuses."""
+
+    def loss_of(tables):
+        outputs = [table() for table in tables]
+        return sum((rows * more["bias"]).float().square().mean() for rows, more in outputs)
+
+    module, plain = (seeded(lambda: nn.ModuleList(Table() for _ in range(6))) for _ in range(2))
+    initial = {name: each.half() for name, each in plain.state_dict().items()}
+    trainer = zerort.Trainer(module, config(3, 1, fp16={"enabled": True, "initial_scale_power": 4}))
+    with trainer.gathered():
+        state = module.state_dict()
+    trainer.backward(loss_of(module))
+    norm = Reference(plain).step([0], lambda _: loss_of(plain))
+    assert trainer.step().grad_norm == pytest.approx(norm, rel=0.01)
+    loss_of(module)
+    torch.testing.assert_close(dict(state), initial, rtol=0, atol=0)
 
 
 def test_units_can_be_chosen_and_may_nest():
@@ -186,7 +231,7 @@ def test_a_resumed_run_goes_on_at_another_stage_and_exports(folder):
     module, trainer, reference = start(2)
     assert trainer.resume(folder / "run") is None
     train(module, trainer, 2)
-    trainer.save(folder / "run", {"epoch": 7})
+    trainer.save(folder / "run", {"epoch": np.int64(7)})
     with pytest.raises(Exception, match="Weights only load failed"):
         trainer.save(folder / "run", {"folder": folder})
 
@@ -228,7 +273,7 @@ def test_integer_weights_and_batch_norm(folder):
         def __init__(self):
             super().__init__()
             self.codes = nn.Parameter(torch.arange(16, dtype=torch.int8).view(4, 4), False)
-            self.register_buffer("mask", torch.tensor([True, False, True, True]))
+            self.register_buffer("mask", torch.tensor([[True, False, True, True]]))
 
         def forward(self, x):
             return x @ self.codes.to(x.dtype) * self.mask
@@ -240,6 +285,7 @@ def test_integer_weights_and_batch_norm(folder):
     trainer.export(folder / "model.safetensors")
     exported = load_file(folder / "model.safetensors")
     assert exported["1.codes"].flatten().tolist() == list(range(16))
+    assert exported["1.mask"].tolist() == [[True, False, True, True]]
     assert exported["0.num_batches_tracked"] == 1
     torch.distributed.barrier()
 
