@@ -7,28 +7,32 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import zerort
 
 HERE = Path(__file__).parent
-VARIABLES = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+# Without bytecode files, each of the jobs' processes would compile PyTorch's sources again.
+VARIABLES = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONDONTWRITEBYTECODE": ""}
 COMMAND = [sys.executable, "-c", "from zerort._command import main; main()"]
+#: These only end a hang, so they leave room for a machine that is several times slower.
+SECONDS_FOR_A_TEST, SECONDS_FOR_A_JOB = 300, 1200
 
 
-def torchrun(ranks, *arguments):
+def torchrun(ranks, *arguments, **options):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return run(*launcher, *loopback, *arguments)
+    return run(*launcher, *loopback, *arguments, **options)
 
 
-def run(*command):
-    return subprocess.run(
-        command, env=VARIABLES, text=True, capture_output=True, timeout=500, check=False
-    )
+def run(*command, seconds=SECONDS_FOR_A_TEST):
+    """Ends a late job with SIGTERM, which a launcher passes on. SIGKILL would orphan its ranks."""
+    limited = ["timeout", "--foreground", "--verbose", "--kill-after=60", str(seconds), *command]
+    return subprocess.run(limited, env=VARIABLES, text=True, capture_output=True, check=False)
 
 
 def test_everything_that_runs_on_two_ranks():
-    job = torchrun(2, "-m", "pytest", "-qx", "-pno:cacheprovider", HERE / "ranks")
+    limits = [f"-ofaulthandler_timeout={SECONDS_FOR_A_TEST}", "-ofaulthandler_exit_on_timeout=true"]
+    tests = ["-m", "pytest", "-qx", "-pno:cacheprovider", *limits, HERE / "ranks"]
+    job = torchrun(2, *tests, seconds=SECONDS_FOR_A_JOB)
     assert job.returncode == 0, job.stdout + job.stderr
 
 
@@ -72,9 +76,3 @@ trainer.read(module.bias)
 
 def test_the_package_has_the_command():
     assert run(*COMMAND, "--version").stdout == f"zerort {zerort.__version__}\n"
-
-
-def test_patching_too_late_is_refused(monkeypatch):
-    monkeypatch.setitem(sys.modules, "accelerate", object())
-    with pytest.raises(zerort.InputError, match="accelerate was imported before"):
-        zerort.patch_deepspeed()

@@ -90,7 +90,7 @@ def config(stage, accumulation=2, **others):
         "gradient_clipping": 0.5,
         "optimizer": {"type": "AdamW", "params": ADAMW},
         "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0},
-        "zerort": {"timeout_seconds": 60},
+        "zerort": {"timeout_seconds": 180},
     } | others
 
 
