@@ -23,7 +23,7 @@ void check_group_settings(const GroupSettings& own, const ParameterSpec& paramet
   const auto check = [&](std::string_view name, std::optional<double> value, double limit,
                          bool used) {
     if (!value) return;
-    if (!(*value >= 0 && *value < limit)) {
+    if (std::isnan(*value) || *value < 0 || *value >= limit) {
       fail("a group's {} is {}; it must be {}", name, *value,
            std::isinf(limit) ? "a finite number, 0 or more" : "at least 0, and below 1");
     }
