@@ -215,7 +215,7 @@ TEST_CASE("a freeze that runs out of memory at any point has changed nothing", "
     int allowed = -1;
     const auto allocate = [&](std::size_t bytes) {
       if (allowed-- == 0) throw MemoryError("no more");
-      return std::shared_ptr<void>(std::aligned_alloc(256, round_up(bytes, 256)), std::free);
+      return std::shared_ptr<void>(std::aligned_alloc(256, (bytes + 255) / 256 * 256), std::free);
     };
     Rig rig(World::from_environment(), config_for(2, 1, {kAdam}), four_tensors(),
             {.allocate = allocate});

@@ -122,7 +122,7 @@ TEST_CASE("sums in groups follow the float64 mean, also when it is read part-way
   for (std::size_t i = 0; i < masters.size(); ++i) {
     double sum = 0;
     for (int number = 0; number < 2 * ranks; ++number) {
-      if (number == ranks) worst = std::max(worst, std::abs(part_way[i] * ranks / sum - 1));
+      if (number == ranks) worst = std::max(worst, std::abs(part_way[i] / sum * ranks - 1));
       sum += term(number, i);
     }
     const double mean = sum / (2 * ranks);

@@ -260,7 +260,7 @@ Tensor critic_loss(Net& critic, const Tensor& fake, std::int64_t number) {
 
 /// A generator and a critic, each with its own trainer. Neither's stage need be the other's.
 template <class Round>
-Tensors train_pair(Recipe generating, Recipe judging, const Round& round) {
+Tensors train_pair(const Recipe& generating, const Recipe& judging, const Round& round) {
   Tensors masters;
   World::run_threads(2, [&](World& world) {
     Experts generator;
