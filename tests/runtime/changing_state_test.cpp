@@ -196,14 +196,14 @@ TEST_CASE("a change that is refused is named on every rank, and training goes on
 
 TEST_CASE("freezing does not move a rank-local parameter's weights") {
   const Keys fp16{{"bf16.enabled", "false"}, {"fp16.enabled", "true"}};
-  for (const bool stays : on_ranks(2, [&](World& world) {
+  for (const auto& [earlier, later] : on_ranks(2, [&](World& world) {
          Rig rig(world, config_for(3, 2, fp16),
                  {{"a", {3000}}, {"own", {300}, "unit", {.placement = Placement::rank_local}}});
          const void* before = rig.engine.weights(rig.parameters[1]).address();
          rig.engine.freeze({rig.parameters[0]});
-         return rig.engine.weights(rig.parameters[1]).address() == before;
+         return std::pair(before, rig.engine.weights(rig.parameters[1]).address());
        })) {
-    CHECK(stays);
+    CHECK(later == earlier);
   }
 }
 
