@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <functional>
 #include <set>
-#include <sstream>
 
 #include "base/fail.hpp"
 #include "base/file_views.hpp"
@@ -159,13 +158,7 @@ std::string tied_conflicts(const LocalTensor& held, const Source& taken, const s
 
 /// Collective. Warns once of each of the ranks' `lines`, which end in null characters.
 void warn_of_each(const LocalState& local, std::string_view origin, const std::string& lines) {
-  std::set<std::string> distinct;
-  for (const std::string& text :
-       local.consensus().gather_text("tied weights", lines, local.rank() == 0)) {
-    std::istringstream in(text);
-    for (std::string line; std::getline(in, line, '\0');) distinct.insert(line);
-  }
-  for (const std::string& line : distinct) {
+  for (const std::string& line : local.gather_lines("tied weights", lines, local.rank() == 0)) {
     local.log().announce(LogLevel::warning, fmt::format("{}: {}", origin, line));
   }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <vector>
 
 #include "base/log.hpp"
@@ -42,6 +43,10 @@ class LocalState {
   virtual const Log& log() const = 0;
   Consensus consensus() const { return Consensus(transport()); }
   int rank() const { return transport().rank(); }
+  /// Collective. Each of the ranks' `lines`, which end in null characters, once. A rank that does
+  /// not want them gets none.
+  std::set<std::string> gather_lines(const Tag& tag, std::string_view lines,
+                                     bool wanted = true) const;
 
   /// The parameters in the model's order, then its buffers, and then the caller's states.
   virtual const std::vector<LocalTensor>& tensors() const = 0;

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <optional>
 #include <set>
-#include <sstream>
 #include <utility>
 
 #include "base/fail.hpp"
@@ -64,10 +63,7 @@ std::set<std::string> untrained_everywhere(const LocalState& local) {
       trained += tensor.name + '\0';
     }
   }
-  for (const std::string& text : local.consensus().gather_text("what is trained", trained)) {
-    std::istringstream in(text);
-    for (std::string name; std::getline(in, name, '\0');) names.erase(name);
-  }
+  for (const std::string& name : local.gather_lines("what is trained", trained)) names.erase(name);
   return names;
 }
 

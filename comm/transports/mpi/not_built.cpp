@@ -9,8 +9,7 @@ bool built_with_mpi() { return false; }
 std::shared_ptr<Transport> join_mpi_job(std::string_view variable, int size) {
   fail<CommunicationError>(
       "{} is {}, but zerort was built without MPI; use `zerort launch`, torchrun or srun, or build "
-      "with "
-      "-DZERORT_MPI=ON",
+      "with -DZERORT_MPI=ON",
       variable, size);
 }
 
