@@ -14,6 +14,10 @@ namespace zerort {
 inline constexpr int kAllRanks = 0;
 inline constexpr int kRanksOfHost = -1;
 
+/// Where state is kept: the device that trains, the host's memory beside it, or files. In the order
+/// of DeepSpeed's words for them: none, cpu and nvme.
+enum class Medium : std::uint8_t { device, host, disk };
+
 /// Sizes count elements, and each is an upper bound.
 struct ZeroSettings {
   int stage = 0;
@@ -28,9 +32,15 @@ struct ZeroSettings {
   std::int64_t max_live_parameters = 1'000'000'000;
   /// Unset, communication overlaps wherever that gains time: on a GPU, and between hosts.
   std::optional<bool> overlap_comm;
-  /// As the config asks. On the CPU there is nowhere to offload to.
-  bool offload_optimizer = false;
-  bool offload_param = false;
+  /// As the config asks. The CPU is its own host.
+  Medium offload_optimizer = Medium::device;
+  Medium offload_param = Medium::device;
+  std::string optimizer_path;
+  std::string param_path;
+
+  bool uses_disk() const {
+    return offload_optimizer == Medium::disk || offload_param == Medium::disk;
+  }
 };
 
 enum class OptimizerType : std::uint8_t { adam, adamw, sgd, adagrad, lion, lamb, muon };

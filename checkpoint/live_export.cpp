@@ -139,6 +139,8 @@ void export_state(const LocalState& local, const std::filesystem::path& file, DT
   std::vector<std::byte> batch(kBatchBytes);
   while (true) {
     std::string requests;
+    // Apart from the writing, so that rank 0 never finishes a file with a peer's garbage.
+    consensus.together(tag, [&] { local.check(); });
     consensus.together(tag, [&] {
       if (!collector) return;
       requests = collector->write_and_ask(batch.data());

@@ -26,9 +26,13 @@ ShardEntry piece_entry(const LocalState& local, const LocalTensor& tensor, const
   return {std::move(info.name),
           {nullptr, info.type, info.shape},
           [&, field, as_stored](std::int64_t first, const View& part) {
-            if (!as_stored) return local.read(tensor, field, piece.first + first, part);
-            local.read_stored(tensor, field, piece.first, bytes_of(part.type(), first),
-                              bytes_in(part));
+            if (as_stored) {
+              local.read_stored(tensor, field, piece.first, bytes_of(part.type(), first),
+                                bytes_in(part));
+            } else {
+              local.read(tensor, field, piece.first + first, part);
+            }
+            local.check();
           }};
 }
 
@@ -89,28 +93,6 @@ Contribution contribution_of(const LocalState& local, const ProgramState& state,
     contribution.entries.push_back(bytes_entry(kSharedBytesName, state.shared_bytes));
   }
   return contribution;
-}
-
-void detach(Contribution& contribution, const Allocate& allocate, HostCopy& copy) {
-  const auto room_for = [](const ConstView& values) {
-    return round_up(bytes_of(values.type(), values.elements()), 64);
-  };
-  std::int64_t needed = 0;
-  for (const ShardEntry& entry : contribution.entries) needed += room_for(entry.values);
-  if (needed > copy.bytes) {
-    copy = {};
-    // The program's bytes vary in length, and fresh pages cost more than the copy does.
-    const std::int64_t bytes = round_up(needed, 64 << 10);
-    copy = {allocate(bytes), bytes};
-  }
-  std::byte* next = copy.buffer.data();
-  for (ShardEntry& entry : contribution.entries) {
-    const View values(next, entry.values.type(), entry.values.shape());
-    if (entry.read) entry.read(0, values);
-    if (!entry.read) std::ranges::copy(bytes_in(entry.values), next);
-    entry = {std::move(entry.name), values};
-    next += room_for(values);
-  }
 }
 
 void check_names(const LocalState& local) {

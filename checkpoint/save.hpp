@@ -18,14 +18,6 @@ struct Contribution {
 
 Contribution contribution_of(const LocalState& local, const ProgramState& state, Contents contents);
 
-struct HostCopy {
-  Buffer buffer;
-  std::int64_t bytes = 0;
-};
-
-/// Copies the values into `copy`, which grows if it must, and makes the entries refer to it.
-void detach(Contribution& contribution, const Allocate& allocate, HostCopy& copy);
-
 struct Destination {
   std::filesystem::path directory;
   int keep_last = 0;

@@ -46,12 +46,20 @@ std::optional<std::int64_t> read_memory(const std::string& text) {
   return bytes;
 }
 
+std::int64_t disk_space(const Estimate& stage) {
+  std::int64_t bytes = 0;
+  for (const MemoryEstimate& file : stage.disk) bytes += file.bytes;
+  return bytes;
+}
+
 /// Every stage's estimate, side by side.
 struct Comparison {
   std::array<Estimate, 4> stages;
   int chosen;
   std::optional<std::int64_t> memory;
   std::optional<LinkSpeeds> speeds;
+  /// If the config's stage does not fit in `memory`.
+  std::string advice;
 
   template <class Cell>
   void print_row(std::string_view label, const Cell& cell) const {
@@ -74,6 +82,17 @@ struct Comparison {
       };
       if (std::ranges::any_of(stages, bytes)) print_bytes(stages[0].memory[i].label, bytes);
     }
+  }
+
+  void print_disk() const {
+    fmt::print("Disk of a rank\n");
+    for (std::size_t i = 0; i < stages[0].disk.size(); ++i) {
+      const auto bytes = [&](const Estimate& stage) { return stage.disk[i].bytes; };
+      if (std::ranges::any_of(stages, bytes)) print_bytes(stages[0].disk[i].label, bytes);
+    }
+    print_bytes("space", disk_space);
+    print_bytes("read in a step", [](auto& stage) { return stage.disk_traffic.read; });
+    print_bytes("written in a step", [](auto& stage) { return stage.disk_traffic.written; });
   }
 
   void print_communication(DeviceKind device) const {
@@ -102,6 +121,7 @@ struct Comparison {
     });
     fmt::print("{} of a rank\n", device == DeviceKind::cpu ? "Memory" : "GPU memory");
     print_labels(false);
+    if (device == DeviceKind::cpu) print_labels(true);
     print_bytes("peak", [](const Estimate& stage) { return stage.peak_bytes; });
     if (memory) {
       print_row(fmt::format("  fits in {}", format_bytes(*memory)),
@@ -116,6 +136,7 @@ struct Comparison {
       print_bytes("initial values, at start-up",
                   [](const Estimate& stage) { return stage.start_up_buffer; });
     }
+    if (std::ranges::any_of(stages, disk_space)) print_disk();
     print_communication(device);
     fmt::print("\n* is the config's stage. Activations are the model's own, and are left out.\n");
     if (speeds) {
@@ -125,12 +146,15 @@ struct Comparison {
     if (settings.tensor_parallel_size > 1) {
       fmt::print("What the layers send for tensor parallelism is left out too.\n");
     }
-    if (memory && stages[chosen].peak_bytes > *memory && settings.state == StateKind::full)
-      fmt::print("Compact state needs less: add --set zerort.state=compact to see.\n");
+    if (!advice.empty()) fmt::print("For a rank, {}.\n", advice);
+    if (settings.zero.offload_optimizer != Medium::device && !memory && !settings.host_memory &&
+        (device != DeviceKind::cpu || settings.zero.uses_disk())) {
+      fmt::print("Gradient sums are offloaded too if they do not fit: give --memory to see.\n");
+    }
     if (device == DeviceKind::cpu) {
       fmt::print(
           "These are CPU figures: from stage 1 up a host holds one copy of the weights, and\n"
-          "nothing is offloaded. A GPU may need much more: add --set zerort.device=cuda.\n");
+          "offload is only to disk. A GPU may need much more: add --set zerort.device=cuda.\n");
     }
   }
 
@@ -142,6 +166,11 @@ struct Comparison {
       Json& entry = plan["stages"].emplace_back();
       for (const MemoryEstimate& use : stage.memory) {
         entry[use.offloaded ? "offloaded" : "memory"][use.label] = use.bytes;
+      }
+      if (disk_space(stage) > 0) {
+        for (const MemoryEstimate& file : stage.disk) entry["disk"][file.label] = file.bytes;
+        entry["disk_traffic"] = {{"read", stage.disk_traffic.read},
+                                 {"written", stage.disk_traffic.written}};
       }
       entry["peak"] = stage.peak_bytes;
       if (memory) entry["fits"] = stage.peak_bytes <= *memory;
@@ -166,6 +195,8 @@ Settings settings_at_stage(const Config& config, int stage, int ranks) {
   } catch (const InputError&) {
     Settings settings = without_groups(resolve(config).settings);
     settings.zero.stage = stage;
+    if (stage < 3) settings.zero.offload_param = Medium::device;
+    if (stage < 1) settings.zero.offload_optimizer = Medium::device;
     return settings;
   }
 }
@@ -194,12 +225,15 @@ void print_plan(const PlanArguments& arguments) {
 
   Comparison comparison{
       {}, settings.zero.stage, read_memory(arguments.memory), read_link_speeds(arguments)};
+  const Room room{.device_bytes = comparison.memory.value_or(INT64_MAX)};
   for (int stage = 0; stage < std::ssize(comparison.stages); ++stage) {
     comparison.stages[stage] =
-        estimate(settings_at_stage(config, stage, cluster.ranks), model, cluster);
+        estimate_within(room, settings_at_stage(config, stage, cluster.ranks), model, cluster);
   }
   for (const std::string& warning : settings.warnings) fmt::print(stderr, "warning: {}\n", warning);
   if (arguments.json) return comparison.print_json(settings);
+  if (comparison.stages[comparison.chosen].peak_bytes > room.device_bytes)
+    comparison.advice = what_would_fit(settings, model, cluster, room);
   print_job(settings, cluster, description);
   comparison.print_table(settings);
 }

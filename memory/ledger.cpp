@@ -27,6 +27,22 @@ Allocate Ledger::account(std::string label, Allocate source, Side side) {
   };
 }
 
+CreateFile Ledger::account_files(Disk& disk) {
+  return [this, &disk](const std::string& directory, const std::string& what, std::int64_t bytes) {
+    SharedFile file;
+    try {
+      file = disk.create(directory, bytes);
+    } catch (const MemoryError& error) {
+      fail<MemoryError>("out of disk space for the {}: {}", what, error.what());
+    }
+    const std::string label = what + std::string(kOnDisk);
+    charge(label, Medium::disk, bytes);
+    return SharedFile(file.get(), [=, this, kept = file](const ScratchFile*) {
+      charge(label, Medium::disk, -bytes);
+    });
+  };
+}
+
 MemoryReport Ledger::report() const {
   const std::lock_guard lock(mutex_);
   MemoryReport report{
@@ -52,20 +68,21 @@ Buffer Ledger::allocate(const std::string& label, const Allocate& source, Side s
                       label, error.what(), holders());
   }
   const std::int64_t share = bytes / buffer.sharers;
-  charge(label, side, share);
-  const auto refund = [this, label, side, share, memory = buffer.memory](void*) {
-    charge(label, side, -share);
+  const Medium medium = side == Side::device ? Medium::device : Medium::host;
+  charge(label, medium, share);
+  const auto refund = [this, label, medium, share, memory = buffer.memory](void*) {
+    charge(label, medium, -share);
   };
   return {{buffer.data(), refund}, buffer.sharers};
 }
 
-void Ledger::charge(const std::string& label, Side side, std::int64_t bytes) {
+void Ledger::charge(const std::string& label, Medium medium, std::int64_t bytes) {
   const std::lock_guard lock(mutex_);
   const auto known = std::find_if(labels_.begin(), labels_.end(),
                                   [&](const Gauge& gauge) { return gauge.label() == label; });
   (known != labels_.end() ? *known : labels_.emplace_back(label, timeline_)).add(bytes);
-  total_.add(bytes);
-  if (side == Side::device) device_bytes_ += bytes;
+  if (medium != Medium::disk) total_.add(bytes);
+  if (medium == Medium::device) device_bytes_ += bytes;
   if (bytes > 0) ++allocations_;
 }
 

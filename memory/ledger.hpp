@@ -6,7 +6,9 @@
 #include <mutex>
 #include <string>
 
+#include "base/settings.hpp"
 #include "device/device.hpp"
+#include "device/disk.hpp"
 #include "memory/timeline.hpp"
 #include "zerort/report.hpp"
 
@@ -22,6 +24,11 @@ enum class MemoryKind : std::uint8_t {
 
 /// An engine's memory, which its report shows under `label`.
 using Allocator = std::function<Allocate(MemoryKind kind, std::string label)>;
+
+/// The same for its files. The label then ends in kOnDisk, and does not count in the total.
+using CreateFile = std::function<SharedFile(const std::string& directory, const std::string& label,
+                                            std::int64_t bytes)>;
+inline constexpr std::string_view kOnDisk = " on disk";
 
 /// A number of bytes and its peak. One thread at a time changes it, and any may read it.
 class Gauge {
@@ -46,6 +53,7 @@ class Ledger {
  public:
   /// Allocates from `source` under `label`. Its MemoryError lists what holds the memory.
   Allocate account(std::string label, Allocate source, Side side = Side::device);
+  CreateFile account_files(Disk& disk);
 
   Gauge& live_gradients() { return live_gradients_; }
   Gauge& gathered_weights() { return gathered_weights_; }
@@ -56,7 +64,7 @@ class Ledger {
 
  private:
   Buffer allocate(const std::string& label, const Allocate& source, Side side, std::int64_t bytes);
-  void charge(const std::string& label, Side side, std::int64_t bytes);
+  void charge(const std::string& label, Medium medium, std::int64_t bytes);
   std::string holders() const;
 
   mutable std::mutex mutex_;

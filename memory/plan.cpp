@@ -27,8 +27,6 @@ Plan::Plan(const ModelSpec& model, const ZeroSettings& zero, DeviceKind device,
            const Groups& groups)
     : groups_(groups),
       flat_(device != DeviceKind::cpu),
-      offload_{zero.offload_optimizer && device != DeviceKind::cpu,
-               zero.offload_param && device != DeviceKind::cpu},
       bucket_elements_(choose_bucket(zero.reduce_bucket_size, device, groups.data.size)),
       parameters_(model.parameters.size()) {
   if (groups.weights) choose_residents(model, zero);

@@ -60,12 +60,6 @@ struct Bucket {
   std::int64_t elements = 0;
 };
 
-/// What a GPU leaves in the host's pinned memory.
-struct Offload {
-  bool optimizer;  ///< Masters and moments.
-  bool weights;    ///< Stage 3's shards of the weights.
-};
-
 class Plan {
  public:
   /// Owners are ranks of the data-parallel group.
@@ -75,7 +69,6 @@ class Plan {
   void choose_buckets(const ModelSpec& model);
 
   const Groups& groups() const { return groups_; }
-  const Offload& offload() const { return offload_; }
   std::int64_t bucket_elements() const { return bucket_elements_; }
   /// The most of one rank's elements, in whole blocks, that a reduction needs buffers for. At stage
   /// 3 on a GPU a bucket is a whole unit, and goes through them in several rounds.
@@ -145,7 +138,6 @@ class Plan {
 
   Groups groups_;
   bool flat_;
-  Offload offload_;
   std::int64_t bucket_elements_;
   std::int64_t largest_share_ = 0;
   std::vector<Piece> pieces_;

@@ -155,14 +155,34 @@ UpdateStep Optimizer::step_for(std::size_t parameter) const {
   return step;
 }
 
+TileAccess Optimizer::access_for(const Rule& rule) const {
+  using enum Stored;
+  TileAccess access{parts_.state.update_side(), {master, sum}, {master, weights}};
+  if (finds_direction(rule)) access.writes = {sum};
+  for (int index = 0; index < moments_used_by(rule); ++index) {
+    access.reads.push_back(index == 0 ? first_moment : second_moment);
+    access.writes.push_back(access.reads.back());
+  }
+  return access;
+}
+
+void Optimizer::rehearse(std::span<const std::size_t> parameters) {
+  for (const std::size_t parameter : parameters) {
+    const UpdateStep step{next_settings(type_for(parameter)), 1};
+    std::vector passes{access_for(rule_for(step))};
+    if (needs_whole_tensors(step.settings.type)) {
+      passes.push_back({Side::device, {Stored::sum}});
+      if (!orthogonalizer_) passes.push_back({Side::device, {Stored::master}});
+      passes.push_back(access_for(SgdRule(step)));
+    }
+    for (const TileAccess& access : passes)
+      parts_.state.for_each_tile({&parameter, 1}, access, {}, [](std::span<const Tile>) {});
+  }
+}
+
 void Optimizer::run(const Rule& rule, double gradient_factor,
                     std::span<const std::size_t> parameters, Stream stream) {
-  using enum Stored;
-  TileAccess access{parts_.state.update_side(),
-                    {master, sum, first_moment, second_moment},
-                    {master, weights, first_moment, second_moment}};
-  if (finds_direction(rule)) access.writes = {sum, first_moment, second_moment};
-
+  const TileAccess access = access_for(rule);
   parts_.state.for_each_tile(parameters, access, stream, [&](std::span<const Tile> tiles) {
     std::vector<UpdateTask> tasks;
     tasks.reserve(tiles.size());

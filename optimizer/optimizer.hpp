@@ -39,7 +39,9 @@ class Optimizer {
   /// Collective. The gradient is the sum times `gradient_factor`, and the sums are spent
   /// afterwards.
   void update(double gradient_factor, std::span<const std::size_t> parameters, Stream stream);
-  /// Local. The same with a rule of the caller's, where the sums are the gradient itself.
+  /// For a plan. Moves the tiles that update() would, but for the orthogonalizer's, and no more.
+  void rehearse(std::span<const std::size_t> parameters);
+  /// Local. update() with a rule of the caller's, where the sums are the gradient itself.
   void update_with(const PieceVisitor& rule, std::span<const std::size_t> parameters,
                    Stream stream);
   /// Local. Shows the caller its pieces, and with `edits` keeps what it makes of their masters.
@@ -66,6 +68,7 @@ class Optimizer {
   Rounding rounding_for(const Tile& tile) const;
   OptimizerSettings next_settings(OptimizerType type) const;
   UpdateStep step_for(std::size_t parameter) const;
+  TileAccess access_for(const Rule& rule) const;
   void run(const Rule& rule, double gradient_factor, std::span<const std::size_t> parameters,
            Stream stream);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <cmath>
+#include <map>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -119,58 +120,77 @@ double Orthogonalizer::step_scale(std::size_t parameter) const {
 }
 
 void Orthogonalizer::run_round(std::span<const Matrix> round, Stream stream) {
-  const int rank = parts_.plan.groups().data.rank;
-  Communicator& communicator = parts_.connections.communicator(parts_.plan.groups().data);
+  const Plan& plan = parts_.plan;
+  const int rank = plan.groups().data.rank;
+  Communicator& communicator = parts_.connections.communicator(plan.groups().data);
   const std::string& name = parts_.model.parameters[round.front().parameter].name;
-  std::vector<GatherPiece> pieces = pieces_for_workers(round);
-  communicator.all_gather(fmt::format("Muon's gather of matrices (from '{}')", name), pieces,
-                          stream);
+  std::map<std::size_t, int> workers;
+  for (const Matrix& matrix : round) workers.emplace(matrix.parameter, std::ssize(workers));
+  const auto worker_of = [&](const SumRun& run) {
+    return workers.at(plan.pieces()[run.piece].parameter);
+  };
+
+  parts_.state.with_sums(sums_of(round, /*returning=*/false), stream, [&](auto runs) {
+    std::vector<GatherPiece> pieces;
+    for (const SumRun& run : runs) {
+      const int worker = worker_of(run);
+      void* to = worker == rank ? values_ + plan.pieces()[run.piece].offset + run.first : nullptr;
+      pieces.push_back({run.keeper, DType::f32, run.count, to, run.values, DType::f32, worker});
+    }
+    communicator.all_gather(fmt::format("Muon's gather of matrices (from '{}')", name),
+                            std::move(pieces), stream);
+  });
 
   const float* result = rank < std::ssize(round) ? iterate(round[rank], stream) : nullptr;
 
   // Each piece goes back the way that it came, or to every rank if all keep the state.
-  for (GatherPiece& piece : pieces) {
-    const int holder = parts_.plan.groups().state ? piece.owner : kEveryone;
-    void* sum = holder == rank || holder == kEveryone ? const_cast<void*>(piece.source) : nullptr;
-    const float* part = piece.receiver == rank
-                            ? result + (static_cast<float*>(piece.destination) - values_)
-                            : nullptr;
-    piece = {piece.receiver, DType::f32, piece.count, sum, part, DType::f32, holder};
-  }
-  // A host's pieces then lie together, and travel as one message.
-  std::ranges::stable_sort(pieces, {}, &GatherPiece::receiver);
-  communicator.all_gather(fmt::format("Muon's return of matrices (from '{}')", name),
-                          std::move(pieces), stream);
+  parts_.state.with_sums(sums_of(round, /*returning=*/true), stream, [&](auto runs) {
+    std::vector<GatherPiece> pieces;
+    for (const SumRun& run : runs) {
+      const int worker = worker_of(run);
+      const float* from =
+          worker == rank ? result + plan.pieces()[run.piece].offset + run.first : nullptr;
+      pieces.push_back({worker, DType::f32, run.count, run.values, from, DType::f32,
+                        plan.groups().state ? run.keeper : kEveryone});
+    }
+    // A host's pieces then lie together, and travel as one message.
+    std::ranges::stable_sort(pieces, {}, &GatherPiece::receiver);
+    communicator.all_gather(fmt::format("Muon's return of matrices (from '{}')", name),
+                            std::move(pieces), stream);
+  });
 }
 
-std::vector<GatherPiece> Orthogonalizer::pieces_for_workers(std::span<const Matrix> round) const {
+std::vector<SumRun> Orthogonalizer::sums_of(std::span<const Matrix> round, bool returning) const {
   const Plan& plan = parts_.plan;
-  std::vector<GatherPiece> pieces;
+  std::vector<SumRun> runs;
   for (int worker = 0; worker < std::ssize(round); ++worker) {
-    const auto add = [&](int owner, std::size_t index, std::int64_t count) {
-      void* to =
-          worker == plan.groups().data.rank ? values_ + plan.pieces()[index].offset : nullptr;
-      pieces.push_back({owner, DType::f32, count, to, parts_.state.sum(index), DType::f32, worker});
-    };
     const std::size_t parameter = round[worker].parameter;
     if (!plan.groups().state) {
       // The worker has the whole matrix already.
-      add(worker, plan.pieces_of(parameter).first, parts_.model.parameters[parameter].elements());
+      runs.push_back(parts_.state.whole_sum(parameter, !returning, returning).front());
+      runs.back().keeper = worker;
       continue;
     }
     for (const std::size_t index : plan.pieces_of(parameter)) {
-      add(plan.pieces()[index].owner, index, plan.pieces()[index].count);
+      const Piece& piece = plan.pieces()[index];
+      const bool own = plan.owns(piece);
+      runs.push_back({{index, 0, piece.count, piece.owner}, own && !returning, own && returning});
     }
   }
-  return pieces;
+  return runs;
 }
 
 void Orthogonalizer::run_alone(const Matrix& matrix, Stream stream) {
-  void* sum = parts_.state.sum(parts_.plan.pieces_of(matrix.parameter).first);
-  const std::int64_t size =
-      bytes_of(DType::f32, parts_.model.parameters[matrix.parameter].elements());
-  parts_.device.copy(values_, sum, size, stream);
-  parts_.device.copy(sum, iterate(matrix, stream), size, stream);
+  ModelState& state = parts_.state;
+  state.with_sums(state.whole_sum(matrix.parameter, true, false), stream, [&](auto runs) {
+    for (const SumRun& run : runs)
+      parts_.device.copy(values_ + run.first, run.values, bytes_of(DType::f32, run.count), stream);
+  });
+  const float* result = iterate(matrix, stream);
+  state.with_sums(state.whole_sum(matrix.parameter, false, true), stream, [&](auto runs) {
+    for (const SumRun& run : runs)
+      parts_.device.copy(run.values, result + run.first, bytes_of(DType::f32, run.count), stream);
+  });
 }
 
 const float* Orthogonalizer::iterate(const Matrix& matrix, Stream stream) {

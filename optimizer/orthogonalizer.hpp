@@ -35,7 +35,7 @@ class Orthogonalizer {
 
  private:
   void run_round(std::span<const Matrix> round, Stream stream);
-  std::vector<GatherPiece> pieces_for_workers(std::span<const Matrix> round) const;
+  std::vector<SumRun> sums_of(std::span<const Matrix> round, bool returning) const;
   void run_alone(const Matrix& matrix, Stream stream);
   /// Takes the matrix at `values_`, and returns where its result is.
   const float* iterate(const Matrix& matrix, Stream stream);

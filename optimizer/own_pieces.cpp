@@ -62,11 +62,16 @@ void Optimizer::show_pieces(const PieceVisitor& visitor, bool edits, bool with_g
   const Side side = parts_.state.update_side();
   const bool on_host = side == Side::host || parts_.device.is_host();
   TileAccess access{side, {master}, {}, on_host ? kDecodedOnHost : kDecodedOnGpu};
-  if (parts_.settings.state == StateKind::compact) access.reads.push_back(weights);
+  // An edit that throws must leave whole tiles to write back.
+  if (edits) access.reads.push_back(weights);
   if (with_gradient) access.reads.push_back(sum);
   if (edits) {
     access.writes = {master, weights};
     for (const std::size_t index : parameters) trained[index] = true;
+  }
+  for (std::size_t state = 0; state < parts_.model.states.size(); ++state) {
+    access.reads.push_back(callers_state(state));
+    access.writes.push_back(callers_state(state));
   }
   if (!decoded_.memory) {
     decoded_ = allocator_(side == Side::host ? MemoryKind::pinned : MemoryKind::device,
@@ -92,12 +97,13 @@ void Optimizer::show_pieces(const PieceVisitor& visitor, bool edits, bool with_g
     if (edits) piece.new_master = view(floats);
     if (with_gradient) piece.gradient = view(tile[sum].data);
     for (std::size_t state = 0; state < parts_.model.states.size(); ++state) {
-      piece.state.push_back(view(parts_.state.callers_state(state, tile.piece) + tile.first));
+      piece.state.push_back(view(tile[callers_state(state)].data));
     }
     return piece;
   };
 
   parts_.state.for_each_tile(parameters, access, stream, [&](std::span<const Tile> tiles) {
+    parts_.state.disk().check();
     // An edit works on a copy, so that one which throws leaves no master apart from its weight.
     std::vector<UpdateTask> tasks;
     std::vector<UpdateTask> decodings;
@@ -113,6 +119,8 @@ void Optimizer::show_pieces(const PieceVisitor& visitor, bool edits, bool with_g
     for (std::size_t i = 0; i < tiles.size(); ++i) visitor(piece_for(tiles[i], tasks[i].sum));
     if (edits) kernels.update(WriteMasterRule(), 1, std::move(tasks), work_stream);
   });
+  parts_.state.disk().drain();
+  parts_.state.disk().check();
 }
 
 }  // namespace zerort

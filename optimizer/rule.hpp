@@ -21,9 +21,12 @@ Rule rule_for(const UpdateStep& step);
 inline bool finds_direction(const Rule& rule) {
   return std::visit([]<class OneRule>(const OneRule&) { return kFindsDirection<OneRule>; }, rule);
 }
+inline int moments_used_by(const Rule& rule) {
+  return std::visit([]<class OneRule>(const OneRule&) { return OneRule::kMoments; }, rule);
+}
 /// Muon leaves some parameters to AdamW.
 OptimizerType optimizer_for(const ParameterSpec& parameter, OptimizerType chosen);
 /// They refer to `settings`.
-StateOptions state_options(const Settings& settings, bool on_one_cpu_host);
+StateOptions state_options(const Settings& settings, bool on_one_cpu_host, Medium sums);
 
 }  // namespace zerort

@@ -35,9 +35,10 @@ Allocator make_allocator(const Job& job, const EngineOptions& options, Ledger& l
       return device.allocate(bytes);
     } catch (const MemoryError& error) {
       if (device.is_host()) throw;
-      fail<MemoryError>("{}; {}", error.what(),
-                        what_would_fit(job.settings, job.model, cluster_of(everyone),
-                                       device.free_bytes() + ledger.device_bytes()));
+      fail<MemoryError>(
+          "{}; {}", error.what(),
+          what_would_fit(job.settings, job.model, cluster_of(everyone),
+                         {device.free_bytes() + ledger.device_bytes(), available_memory().bytes}));
     }
   };
   return [&, plain](MemoryKind kind, std::string label) {

@@ -5,6 +5,7 @@
 
 #include "comm/communicator.hpp"
 #include "comm/kernels/kernels.hpp"
+#include "device/disk.hpp"
 #include "memory/timeline.hpp"
 #include "optimizer/update_kernels.hpp"
 
@@ -18,6 +19,7 @@ struct Backend {
   Connect connect;
   /// The engine's profile, to which communicators may add their collectives.
   std::shared_ptr<Timeline> timeline = std::make_shared<Timeline>();
+  std::unique_ptr<Disk> disk = std::make_unique<Disk>();
 };
 
 /// An engine's two streams.

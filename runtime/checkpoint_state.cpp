@@ -23,6 +23,8 @@ Stored kind_of(int field, std::optional<std::size_t> state = {}) {
 
 CheckpointState::CheckpointState(const Parts& parts, std::string_view action) : parts_(parts) {
   consensus().together(fmt::format("the call to {}", action), [&] {
+    parts.state.disk().drain();
+    check();
     if (parts.step.position() != Step::Position::between_steps) {
       fail("cannot {} in the middle of a step; wait until step() has reported a boundary", action);
     }

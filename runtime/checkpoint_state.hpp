@@ -35,6 +35,7 @@ class CheckpointState final : public checkpoint::LocalState {
                    std::int64_t offset, std::span<std::byte> bytes) const override;
   void write(const checkpoint::LocalTensor& tensor, int field, std::int64_t first,
              const ConstView& values) override;
+  void check() const override { parts_.state.disk().check(); }
   void refresh_weights() override { parts_.gatherer.refresh_all(); }
   void restore_counters(const checkpoint::Manifest& manifest,
                         std::span<const checkpoint::History> histories) override;

@@ -8,7 +8,7 @@
 #include "checkpoint/directory.hpp"
 #include "checkpoint/export.hpp"
 #include "checkpoint/load.hpp"
-#include "checkpoint/save.hpp"
+#include "checkpoint/snapshot.hpp"
 #include "runtime/checkpoint_state.hpp"
 #include "runtime/runtime.hpp"
 
@@ -32,6 +32,16 @@ struct Paused {
   CheckpointState local;
 };
 
+/// State that does not fit in memory must not be copied there.
+checkpoint::Snapshot make_snapshot(Runtime& engine, std::int64_t bytes) {
+  const std::string label = "checkpoint copy";
+  const ZeroSettings& zero = engine.job.settings.zero;
+  if (!zero.uses_disk()) return {bytes, engine.allocator(MemoryKind::pinned, label)(bytes)};
+  const std::string& path =
+      zero.offload_optimizer == Medium::disk ? zero.optimizer_path : zero.param_path;
+  return {.bytes = bytes, .file = engine.ledger.account_files(engine.disk())(path, label, bytes)};
+}
+
 void require_unmoved(bool has_state) {
   if (!has_state) fail("these Checkpoints have been moved from");
 }
@@ -47,7 +57,7 @@ struct Checkpoints::State {
   // Background saves have a group of their own, since the engine's is busy training.
   std::shared_ptr<Transport> background_group;
   bool background_group_is_sound = false;
-  checkpoint::HostCopy copy;
+  checkpoint::Snapshot snapshot;
   std::future<std::vector<std::string>> running;
 
   State(std::shared_ptr<Runtime> engine, checkpoint::Destination to)
@@ -164,7 +174,7 @@ void Checkpoints::save_in_background(const ProgramState& state) {
   self.connect_background_group(paused.local);
   checkpoint::Contribution contribution = contribution_of(paused.local, state, state_->contents);
   paused.local.consensus().together("the copy of a checkpoint", [&] {
-    detach(contribution, self.runtime->allocator(MemoryKind::pinned, "checkpoint copy"), self.copy);
+    detach(contribution, self.snapshot, std::bind_front(make_snapshot, std::ref(*self.runtime)));
   });
   self.running = std::async(std::launch::async, [&self, mine = std::move(contribution)]() mutable {
     return write_checkpoint(*self.background_group, self.destination, std::move(mine));

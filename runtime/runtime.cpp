@@ -5,7 +5,7 @@
 #include "base/fail.hpp"
 #include "comm/world/world_state.hpp"
 #include "runtime/allocator.hpp"
-#include "runtime/planning/estimate.hpp"
+#include "runtime/planning/disk_space.hpp"
 #include "runtime/weights/initialization.hpp"
 
 namespace zerort {
@@ -39,18 +39,23 @@ World callers_world(Connections& connections, const RankGroup& group) {
 }  // namespace
 
 Engine Runtime::start(const World& world, const Config& config, const Model& model,
-                      EngineOptions options, const MakeBackend& make) {
+                      EngineOptions options, const MakeBackend& make, Medium nearest_sums) {
   const std::shared_ptr<Transport> everyone = WorldState::of(world).split(0, 0);
   const Consensus consensus(*everyone);
   Job job = agree_on_job(*everyone, config, model, options);
+  job.sums = nearest_sums;
   Backend backend;
   consensus.together("opening the device", [&] {
     backend = make({job.settings.device, *everyone, everyone->threads(), job.overlap});
   });
-  const std::int64_t planned = check_host_memory(job, *everyone, Log(options.log, world.rank()),
-                                                 options.allocate != nullptr);
-  const auto self = make_process_local<Runtime>(std::move(job), everyone, std::move(backend),
-                                                std::move(options), planned);
+  const Log log(options.log, world.rank());
+  check_offload_paths(job.settings, *everyone, log);
+  const Estimate planned =
+      fit_to_memory(job, *everyone, log, options.allocate != nullptr, backend.device->free_bytes());
+  check_disk_space(job.settings, planned, *everyone);
+  const auto self =
+      make_process_local<Runtime>(std::move(job), everyone, std::move(backend), std::move(options),
+                                  planned.report.total.peak_bytes);
 
   // Not in the constructor: once work is queued, an error must go through the destructor.
   consensus.together("the allocation of weights",
@@ -60,6 +65,7 @@ Engine Runtime::start(const World& world, const Config& config, const Model& mod
   consensus.together("the allocation of optimizer state", [&] {
     self->allocate_for_training();
     self->state.zero_moments();
+    self->disk().check();
   });
   self->training_log.start(self->ledger.report(), self->sums.description());
   self->monitors.start(*everyone);
@@ -86,8 +92,8 @@ Runtime::Runtime(Job agreed, const std::shared_ptr<Transport>& everyone, Backend
       data_world(callers_world(connections, job.groups.data)),
       tensor_world(callers_world(connections, job.groups.tensor)),
       profiler({job, streams, log, *everyone, ledger, timeline()}, planned_bytes),
-      state(job.model, job.plan, device(), state_options(job.settings, job.on_one_cpu_host),
-            streams.reduce),
+      state(job.model, job.plan, device(), disk(), ledger.account_files(disk()),
+            state_options(job.settings, job.on_one_cpu_host, job.sums), streams.reduce),
       clock(job.batch, job.groups.data),
       failure(*everyone),
       buffers({job, streams, ledger.live_gradients(), failure, options.observe}, allocator),
@@ -98,8 +104,8 @@ Runtime::Runtime(Job agreed, const std::shared_ptr<Transport>& everyone, Backend
       optimizer({job.settings, job.model, job.plan, state, device(), *backend.kernels,
                  *backend.updates, connections}),
       loss_scaler(job.settings.fp16, job.settings.dtype == DType::f16),
-      step({job, streams, connections, timeline(), clock, failure, scopes, pass, sums, optimizer,
-            loss_scaler, gatherer}),
+      step({job, streams, connections, timeline(), disk(), clock, failure, scopes, pass, sums,
+            optimizer, loss_scaler, gatherer}),
       whole_tensors({job, streams, connections, failure, state, sums, gatherer, step}),
       training_log(job, log, loss_scaler),
       monitors(job.settings, log, loss_scaler) {}
@@ -107,6 +113,7 @@ Runtime::Runtime(Job agreed, const std::shared_ptr<Transport>& everyone, Backend
 Runtime::~Runtime() {
   connections.cancel();
   device().shut_down();
+  disk().shut_down();
 }
 
 void Runtime::allocate_for_training() {

@@ -17,7 +17,8 @@ namespace zerort {
 struct Runtime : std::enable_shared_from_this<Runtime> {
   /// Collective. Checks that the ranks agree and that the job fits, and initialises the model.
   static Engine start(const World& world, const Config& config, const Model& model,
-                      EngineOptions options, const MakeBackend& make = make_backend);
+                      EngineOptions options, const MakeBackend& make = make_backend,
+                      Medium nearest_sums = Medium::device);
   /// Throws InputError for an engine that has been moved from.
   static Runtime& of(const Engine& engine);
 
@@ -27,6 +28,7 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   ~Runtime();
 
   Device& device() const { return *backend.device; }
+  Disk& disk() const { return *backend.disk; }
   Timeline& timeline() const { return *backend.timeline; }
   void allocate_for_training();
   /// Finishes what dropped scopes have left, and waits for the streams.

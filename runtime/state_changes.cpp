@@ -32,6 +32,7 @@ void agree_on_change(Runtime& engine, std::string_view call,
     if (engine.step.position() != Step::Position::between_steps) {
       fail("{} came in the middle of a step; wait until step() has reported a boundary", call);
     }
+    engine.disk().check();
     lines = check();
   });
   engine.connections.consensus().require_same(fmt::format("arguments to {}", call), lines);
@@ -57,17 +58,20 @@ void change_model(Runtime& engine, const std::function<void(bool)>& set,
   const ModelState earlier = engine.state;
   set(true);
   try {
-    check_host_memory(engine.job, engine.connections.everyone(), engine.log,
-                      engine.options.allocate != nullptr, {held, earlier.host_bytes_to_move()});
+    fit_to_memory(engine.job, engine.connections.everyone(), engine.log,
+                  engine.options.allocate != nullptr,
+                  engine.device().free_bytes() + engine.ledger.device_bytes(),
+                  {held, earlier.host_bytes_to_move()});
     choose_buckets(engine);
     consensus.together("the move of optimizer state", [&] {
-      engine.state.adopt(earlier.laid_out_anew(changed, engine.allocator));
+      engine.state.adopt(earlier.laid_out_anew(changed, engine.job.sums, engine.allocator));
     });
     allocate();
   } catch (const CommunicationError&) {
     throw;
   } catch (const Error&) {
     set(false);
+    engine.job.sums = earlier.offload().sums;
     choose_buckets(engine);
     engine.state.adopt(earlier);
     allocate();

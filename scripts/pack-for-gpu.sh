@@ -12,8 +12,8 @@ fi
 root=$(cd "$(dirname "$0")/.." && pwd)
 archive=${1:-$root/build/zerort-gpu.tar.gz}
 dependencies=.cache/gpu-dependencies
-packages=(catch2 libcli11-dev libeigen3-dev libfmt-dev libhwy-dev libspdlog-dev libxxhash-dev
-          nlohmann-json3-dev)
+packages=(catch2 libcli11-dev libeigen3-dev libfmt-dev libhwy-dev libspdlog-dev liburing-dev
+          libxxhash-dev nlohmann-json3-dev)
 
 rm -rf "${root:?}/$dependencies"
 mkdir -p "$root/$dependencies" "$(dirname "$archive")"

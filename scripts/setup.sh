@@ -3,7 +3,7 @@
 set -euo pipefail
 
 packages=(g++ cmake ninja-build libhwy-dev libeigen3-dev nlohmann-json3-dev libspdlog-dev libfmt-dev
-          libcli11-dev libxxhash-dev catch2 "$@")
+          libcli11-dev liburing-dev libxxhash-dev catch2 "$@")
 
 if ! command -v dpkg-query >/dev/null; then
   echo "This is not Debian or Ubuntu, so nothing is installed. The build needs: ${packages[*]}" >&2

@@ -31,13 +31,16 @@ constexpr Condition kFp16{"fp16.enabled", "true"};
 constexpr Condition kSharded{"zero_optimization.stage", "1 2 3"};
 constexpr Condition kSumsSharded{"zero_optimization.stage", "2 3"};
 constexpr Condition kStage3{"zero_optimization.stage", "3"};
+constexpr Condition kOptimizerOnDisk{"zero_optimization.offload_optimizer.device", "nvme"};
+constexpr Condition kWeightsOnDisk{"zero_optimization.offload_param.device", "nvme"};
 constexpr Condition kAverageBefore{"zerort.reduction.average", "before"};
 constexpr Condition kTensorBoardOn{"tensorboard.enabled", "true"};
 constexpr Condition kCsvOn{"csv_monitor.enabled", "true"};
 constexpr std::string_view kOutputPath =
     "Where the job's folder is made. Empty is the current folder.";
 constexpr std::string_view kJobName = "The name of the job's folder.";
-constexpr std::string_view kNoNvme = "NVMe offload is not implemented; cpu offload is";
+constexpr std::string_view kNvmePath =
+    "A folder on a local disk. The files in it have no names, and go with the job.";
 
 // clang-format off
 constexpr Row kEngineRows[] = {
@@ -110,14 +113,18 @@ constexpr Row kEngineRows[] = {
     honoured("zero_optimization.zero_hpz_partition_size", kCount, "1",
              kZero<&ZeroSettings::hpz_partition_size>,
              "Above 1, it takes the place of all in zerort.sharding.weights.").needing(kStage3),
-    honoured("zero_optimization.offload_optimizer.device", choice("none cpu"), "none",
+    honoured("zero_optimization.offload_optimizer.device", choice("none cpu nvme"), "none",
              kZero<&ZeroSettings::offload_optimizer>,
-             "With cpu, a GPU's optimizer state lives in host memory.")
-        .needing(kSharded).refusing("nvme", kNoNvme),
-    honoured("zero_optimization.offload_param.device", choice("none cpu"), "none",
+             "Masters and moments live in the host's memory (cpu) or in files (nvme). Gradient "
+             "sums follow them if they do not fit.").needing(kSharded),
+    honoured("zero_optimization.offload_optimizer.nvme_path", kText, "",
+             kZero<&ZeroSettings::optimizer_path>, kNvmePath).needing(kOptimizerOnDisk).per_rank(),
+    honoured("zero_optimization.offload_param.device", choice("none cpu nvme"), "none",
              kZero<&ZeroSettings::offload_param>,
-             "With cpu, a GPU's weight shards live in host memory.")
-        .needing(kStage3).refusing("nvme", kNoNvme),
+             "The shards of the weights live in the host's memory (cpu) or in files (nvme).")
+        .needing(kStage3),
+    honoured("zero_optimization.offload_param.nvme_path", kText, "",
+             kZero<&ZeroSettings::param_path>, kNvmePath).needing(kWeightsOnDisk).per_rank(),
 
     honoured("tensor_parallel.autotp_size", integer(0), "0", into<&Settings::tensor_parallel_size>,
              "Ranks in a tensor-parallel group; it must divide the world. 0 and 1 are off."),

@@ -13,7 +13,7 @@ constexpr std::string_view kKeptInFp32 =
 constexpr std::string_view kAlwaysChecked =
     "every step checks its gradients and reports their norm";
 constexpr std::string_view kTuning = "it tunes DeepSpeed's own buffers and collectives";
-constexpr std::string_view kNvmeTuning = "it tunes NVMe offload";
+constexpr std::string_view kNvmeTuning = "offload to disk sizes its own buffers and queues";
 constexpr std::string_view kPython = "it concerns Python and PyTorch";
 constexpr std::string_view kModel = "it belongs to the caller's model";
 constexpr std::string_view kPrecision =
@@ -91,12 +91,10 @@ constexpr Row kForeignRows[] = {
     no_effect("sparse_gradients", kTuning),
     no_effect("graph_harvesting", kTuning),
 
-    no_effect("zero_optimization.offload_optimizer.nvme_path", kNvmeTuning),
     no_effect("zero_optimization.offload_optimizer.buffer_count", kNvmeTuning),
     no_effect("zero_optimization.offload_optimizer.pipeline", kNvmeTuning),
     no_effect("zero_optimization.offload_optimizer.pipeline_read", kNvmeTuning),
     no_effect("zero_optimization.offload_optimizer.pipeline_write", kNvmeTuning),
-    no_effect("zero_optimization.offload_param.nvme_path", kNvmeTuning),
     no_effect("zero_optimization.offload_param.buffer_count", kNvmeTuning),
     no_effect("zero_optimization.offload_param.buffer_size", kNvmeTuning),
     no_effect("zero_optimization.offload_param.max_in_cpu", kNvmeTuning),

@@ -72,19 +72,31 @@ void reconcile_state(Resolution& config) {
                       : "no effect here; zerort.state is given as full"));
 }
 
+void reconcile_offload(Resolution& config) {
+  Settings& settings = config.settings;
+  std::vector<std::string> idle;
+  const auto check = [&](const std::string& block, Medium& medium) {
+    const Resolved& device = *config.find(block + ".device");
+    const Resolved& path = *config.find(block + ".nvme_path");
+    if (!device.in_effect) medium = Medium::device;
+    if (medium == Medium::host && settings.device == DeviceKind::cpu) idle.push_back(block);
+    if (medium != Medium::disk) return;
+    if (!path.value || path.value->text.empty() || path.value->text.find('\0') != std::string::npos)
+      contradiction(config, device.key->path, path.key->path,
+                    "it must name a folder for the files");
+  };
+  check("zero_optimization.offload_optimizer", settings.zero.offload_optimizer);
+  check("zero_optimization.offload_param", settings.zero.offload_param);
+  if (idle.empty()) return;
+  settings.notes.push_back(
+      fmt::format("{}: no effect when training on the CPU, where all is in host memory",
+                  fmt::join(idle, ", ")));
+}
+
 void reconcile_sharding(Resolution& config) {
   Settings& settings = config.settings;
   ZeroSettings& zero = settings.zero;
   zero.reduce_bucket_size = std::max<std::int64_t>(1, zero.reduce_bucket_size);
-  zero.offload_optimizer = zero.offload_optimizer && zero.stage > 0;
-  zero.offload_param = zero.offload_param && zero.stage == 3;
-  if ((zero.offload_optimizer || zero.offload_param) && settings.device == DeviceKind::cpu) {
-    settings.notes.push_back(fmt::format(
-        "zero_optimization.{}: no effect when training on the CPU, where all is in host memory",
-        !zero.offload_param      ? "offload_optimizer"
-        : zero.offload_optimizer ? "offload_optimizer, zero_optimization.offload_param"
-                                 : "offload_param"));
-  }
   if (zero.hpz_partition_size > 1 && zero.weights_ranks != kAllRanks) {
     settings.notes.emplace_back(
         "zero_optimization.zero_hpz_partition_size: no effect here; zerort.sharding.weights is "
@@ -210,6 +222,7 @@ void reconcile(Resolution& resolution) {
   record_places(resolution);
   reconcile_precision(resolution);
   reconcile_state(resolution);
+  reconcile_offload(resolution);
   reconcile_sharding(resolution);
   reconcile_reduction(resolution);
   reconcile_optimizer(resolution);

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -66,6 +68,16 @@ double gpu_bandwidth(const zerort::World& world) {
   };
   copy();
   return 2.0 * kCopies * kBytes / seconds_for(world, copy);
+}
+
+std::int64_t bytes_through_disks() {
+  std::ifstream counters("/proc/self/io");
+  std::int64_t total = 0;
+  std::int64_t count = 0;
+  for (std::string name; counters >> name >> count;) {
+    if (name == "read_bytes:" || name == "write_bytes:") total += count;
+  }
+  return total;
 }
 
 }  // namespace bench

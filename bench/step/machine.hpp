@@ -35,4 +35,7 @@ class StreamingArrays {
 /// Collective. Bytes read and written a second by a copy within this rank's GPU.
 double gpu_bandwidth(const zerort::World& world);
 
+/// What this process has read from disks and written to them, by the system's count.
+std::int64_t bytes_through_disks();
+
 }  // namespace bench

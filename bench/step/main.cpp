@@ -1,4 +1,5 @@
-// Times the engine's part of a training step, beside the floor that memory traffic sets.
+// Times the engine's part of a training step, beside the floor that memory traffic sets. With state
+// on disk it gives the traffic there instead, for bench/disk.py to set beside fio's.
 #include <algorithm>
 #include <cstdio>
 #include <stdexcept>
@@ -19,6 +20,11 @@ struct Options {
 };
 
 bool is_compact(const zerort::Config& config) { return config.get("zerort.state") == "compact"; }
+
+bool uses_disk(const zerort::Engine& engine) {
+  return std::ranges::any_of(engine.memory().allocated,
+                             [](const auto& use) { return use.label.ends_with(" on disk"); });
+}
 
 /// What a rank of one CPU host must read and write in a step under AdamW, for each parameter.
 double bytes_to_move(const zerort::Config& config, double ranks, double rounds) {
@@ -56,18 +62,25 @@ void run(const Options& options, zerort::World& world, const zerort::Config& con
   std::vector<double> times;
   // After every step, because a shared machine's bandwidth drifts from one second to the next.
   std::vector<double> bandwidths;
-  auto arrays = on_gpu ? nullptr : std::make_unique<StreamingArrays>();
+  const bool on_disk = uses_disk(engine);
+  auto arrays = on_gpu || on_disk ? nullptr : std::make_unique<StreamingArrays>();
+  std::int64_t disk_bytes = 0;
   for (int step = 0; step < options.steps; ++step) {
+    disk_bytes = -bytes_through_disks();
     times.push_back(seconds_for(world, [&] {
       results.push_back(run_step(engine, network, table, counts_tokens));
       if (on_gpu) example::wait_for_gpu();
     }));
-    bandwidths.push_back(on_gpu ? gpu_bandwidth(world) : arrays->bandwidth(world));
+    disk_bytes += bytes_through_disks();
+    if (!on_disk) bandwidths.push_back(on_gpu ? gpu_bandwidth(world) : arrays->bandwidth(world));
   }
   arrays.reset();
   world.barrier();
   // Nothing is freed in training, so this is its peak.
   const auto resident = static_cast<double>(example::proportional_set_size());
+  double of_all_ranks[] = {resident, static_cast<double>(engine.memory().total.peak_bytes),
+                           static_cast<double>(disk_bytes)};
+  world.all_reduce(zerort::View(of_all_ranks, zerort::DType::f64, {3}));
   const std::optional<double> error =
       error_against_reference(engine, config, network.tensors, network.parameters, table, results);
   if (error && !(*error < (is_compact(config) ? 0.1 : 5e-5))) {
@@ -80,10 +93,8 @@ void run(const Options& options, zerort::World& world, const zerort::Config& con
   // The first step also touches each page for the first time.
   if (times.size() > 1) times.erase(times.begin());
   const double median = sort_for_median(times);
-  const double bandwidth = sort_for_median(bandwidths);
   const double ranks = engine.data_group().size();
   const double rounds = static_cast<double>(engine.micro_batches_per_step()) / ranks;
-  const double bytes = network.elements * bytes_to_move(config, ranks, rounds);
   std::printf("model      %zu tensors in %zu units, %.1f M parameters\n", network.tensors.size(),
               network.units.size(), network.elements / 1e6);
   std::printf("job        stage %d, %s state, %d rank(s) of %d thread(s), accumulation %g\n",
@@ -91,9 +102,18 @@ void run(const Options& options, zerort::World& world, const zerort::Config& con
               world.threads(), rounds);
   std::printf("step       %.4f s (median of %zu; best %.4f s)\n", median, times.size(),
               times.front());
-  std::printf("floor      %.4f s (%.2f GB a rank at %.1f GB/s)\n", bytes / bandwidth, bytes / 1e9,
-              bandwidth / 1e9);
-  std::printf("ratio      %.2f x the floor\n", median * bandwidth / bytes);
+  if (on_disk) {
+    std::printf("disk       %.3f GB read and written in a step by all ranks\n",
+                of_all_ranks[2] / 1e9);
+    std::printf("all ranks  %.0f MiB proportional set size; %.0f MiB the engines' peaks\n",
+                of_all_ranks[0] / kMebibyte, of_all_ranks[1] / kMebibyte);
+  } else {
+    const double bandwidth = sort_for_median(bandwidths);
+    const double bytes = network.elements * bytes_to_move(config, ranks, rounds);
+    std::printf("floor      %.4f s (%.2f GB a rank at %.1f GB/s)\n", bytes / bandwidth, bytes / 1e9,
+                bandwidth / 1e9);
+    std::printf("ratio      %.2f x the floor\n", median * bandwidth / bytes);
+  }
   std::printf("memory     %.0f MiB proportional set size; %.0f MiB the engine's peak\n",
               resident / kMebibyte,
               static_cast<double>(engine.memory().total.peak_bytes) / kMebibyte);

@@ -15,7 +15,8 @@ struct MemoryUse {
 
 /// One rank's memory. What the ranks of a host hold in common counts by this rank's share of it.
 struct MemoryReport {
-  /// What is allocated, by purpose. These add up to `total`.
+  /// What is allocated, by purpose. These add up to `total`, but for any whose label ends in "on
+  /// disk", which are files.
   std::vector<MemoryUse> allocated;
   MemoryUse total;
   /// Gradients that are on loan, adopted or in flight.

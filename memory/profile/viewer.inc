@@ -74,7 +74,8 @@ addEventListener('DOMContentLoaded', () => {
   const everyRank = runs.flatMap(run => run.ranks);
   const labels = [...new Set(everyRank.flatMap(rank => Object.keys(rank.peaks)))]
       .filter(label => ![LIVE, GATHERED, 'total'].includes(label));
-  const others = labels.filter(label => !(label in COLORS || label in POOLS));
+  const onDisk = label => label.endsWith(' on disk');
+  const others = labels.filter(label => !(label in COLORS || label in POOLS || onDisk(label)));
   others.forEach((label, i) => { COLORS[label] = SPARE_COLORS[i % SPARE_COLORS.length]; });
   // From the bottom up. A pool appears as what is in use of it, with the rest of it on top.
   // Weights that are gathered in place have no pool, and take no room of their own.
@@ -198,7 +199,7 @@ addEventListener('DOMContentLoaded', () => {
         ? runs.map(run => [run.title.replace(/ gradients| at once/g, ''), run.ranks])
         : ranks.length > 8 ? [['rank 0', [ranks[0]]], ['most on any rank', ranks]]
         : ranks.map(rank => [`rank ${rank.rank}`, [rank]]);
-    const ours = label => label !== 'activations';
+    const ours = label => label !== 'activations' && !onDisk(label);
     const row = (label, of = rank => rank.peaks[label] ?? 0) => html('tr',
         {class: label === 'total' ? 'total' : ''}, html('td', {}, swatch(COLORS[label]), label),
         ...groups.map(([, members]) => Math.max(...members.map(of)))

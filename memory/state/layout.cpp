@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/scratch_file.hpp"
+
 namespace zerort {
 namespace {
 
@@ -18,8 +20,10 @@ Kind compact_moment(Moments moments, int index) {
 
 }  // namespace
 
-Layout::Layout(const ModelSpec& model, const Plan& plan, const EncodingOf& encoding_of,
-               const Keeps& keeps, bool flat) {
+Layout::Layout(const ModelSpec& model, const Plan& plan, Medium medium,
+               const EncodingOf& encoding_of, const Keeps& keeps, bool flat)
+    : medium_(medium) {
+  const std::int64_t alignment = medium == Medium::disk ? kDiskPage : kAlignment;
   for (const ParameterSpec& parameter : model.parameters)
     encodings_.push_back(encoding_of(parameter));
   offsets_.reserve(plan.pieces().size());
@@ -27,17 +31,18 @@ Layout::Layout(const ModelSpec& model, const Plan& plan, const EncodingOf& encod
     const bool kept = keeps(piece, model.parameters[piece.parameter]);
     offsets_.push_back(kept ? bytes_ : -1);
     const std::int64_t room = piece.count + (flat ? piece.padding : 0);
-    if (kept) bytes_ += round_up(encoding(piece.parameter).bytes(room), kAlignment);
+    if (kept) bytes_ += round_up(encoding(piece.parameter).bytes(room), alignment);
   }
 }
 
 StateLayouts::StateLayouts(const ModelSpec& model, const Plan& plan, const StateOptions& options,
                            const StateLayouts* earlier) {
-  const Offload offload = plan.offload();
-  // A whole master of its own spares an offloaded update the fetching of the weights.
+  const Offload& offload = options.offload;
+  const bool offloads_optimizer = offload.optimizer != Medium::device;
+  // A whole master of its own spares an update on the host the fetching of the weights.
   const auto has_whole_master = [&](const ParameterSpec& spec) {
     if (!spec.trainable() || (options.compact && spec.type() == DType::bf16)) return false;
-    return spec.type() == DType::f16 || offload.optimizer;
+    return spec.type() == DType::f16 || offload.host_updates;
   };
   const auto master_encoding = [&](const ParameterSpec& spec) -> Encoding {
     if (has_whole_master(spec) || !spec.trainable() || spec.type() == DType::f32) return {};
@@ -46,7 +51,8 @@ StateLayouts::StateLayouts(const ModelSpec& model, const Plan& plan, const State
   const auto has_state = [&](const Piece& piece, const ParameterSpec& spec) {
     return spec.trainable() && plan.holds_state(piece);
   };
-  gathers_in_place = options.on_one_cpu_host && !plan.groups().copies_weights() &&
+  gathers_in_place = options.on_one_cpu_host && offload.weights == Medium::device &&
+                     !plan.groups().copies_weights() &&
                      std::ranges::none_of(model.parameters, [&](const ParameterSpec& spec) {
                        return !spec.local() && has_whole_master(spec);
                      });
@@ -56,40 +62,44 @@ StateLayouts::StateLayouts(const ModelSpec& model, const Plan& plan, const State
   };
   const auto is_shard = [&](const Piece& piece, const ParameterSpec& spec) {
     return !spec.local() && !is_whole(piece, spec) && plan.owns(piece) &&
-           (!has_whole_master(spec) || offload.optimizer);
+           (!has_whole_master(spec) || offloads_optimizer);
   };
-  // Weights that are part of their masters stay beside the rest of them.
+  // Weights that are part of their masters leave a GPU only with the rest of them, or for disk.
   const auto is_offloaded = [&](const Piece& piece, const ParameterSpec& spec) {
-    return is_shard(piece, spec) && offload.weights && (!spec.trainable() || offload.optimizer);
+    if (!is_shard(piece, spec) || offload.weights == Medium::device) return false;
+    return offload.weights == Medium::disk || !spec.trainable() || offloads_optimizer;
   };
 
-  whole_weights = {model, plan, own_type, is_whole, /*flat=*/true};
-  local_weights = {model, plan, own_type,
+  whole_weights = {model, plan, Medium::device, own_type, is_whole, /*flat=*/true};
+  local_weights = {model, plan, Medium::device, own_type,
                    [](const Piece&, const ParameterSpec& spec) { return spec.local(); }};
-  own_weights = {model, plan, own_type, [&](const Piece& piece, const ParameterSpec& spec) {
+  own_weights = {model, plan, Medium::device, own_type,
+                 [&](const Piece& piece, const ParameterSpec& spec) {
                    return is_shard(piece, spec) && !is_offloaded(piece, spec);
                  }};
-  offloaded_weights = {model, plan, own_type, is_offloaded};
-  group_weights = {model, plan, own_type, [&](const Piece& piece, const ParameterSpec& spec) {
-                     return plan.groups().copies_weights() && !spec.local() &&
-                            !is_whole(piece, spec) &&
-                            plan.copy_holder(piece) == plan.groups().weights->rank;
-                   }};
+  offloaded_weights = {model, plan, offload.weights, own_type, is_offloaded};
+  group_weights = {
+      model, plan, offload.weights, own_type, [&](const Piece& piece, const ParameterSpec& spec) {
+        return plan.groups().copies_weights() && !spec.local() && !is_whole(piece, spec) &&
+               plan.copy_holder(piece) == plan.groups().weights->rank;
+      }};
   const auto has_sum = [&](const Piece& piece, const ParameterSpec& spec) {
     return spec.trainable() && plan.holds_sum(piece);
   };
-  sums = {model, plan, full_precision, has_sum, /*flat=*/!plan.groups().state};
-  masters = {model, plan, master_encoding, [&](const Piece& piece, const ParameterSpec& spec) {
+  sums = {model, plan, offload.sums, full_precision, has_sum, /*flat=*/!plan.groups().state};
+  masters = {model, plan, offload.optimizer, master_encoding,
+             [&](const Piece& piece, const ParameterSpec& spec) {
                return has_state(piece, spec) &&
                       (has_whole_master(spec) || spec.type() != DType::f32);
              }};
-  if (!model.states.empty()) callers_state = {model, plan, full_precision, has_state};
+  if (!model.states.empty())
+    callers_state = {model, plan, offload.optimizer, full_precision, has_state};
   for (int index = 0; index < options.moments; ++index) {
     const auto encoding = [&](const ParameterSpec& spec) -> Encoding {
       if (!options.compact) return {};
       return {DType::f32, compact_moment(options.moments_of(spec), index)};
     };
-    moments[index] = {model, plan, encoding, has_state};
+    moments[index] = {model, plan, offload.optimizer, encoding, has_state};
   }
 }
 

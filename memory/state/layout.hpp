@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "memory/plan.hpp"
@@ -19,6 +20,17 @@ struct Moments {
   bool last_is_squares = false;
 };
 
+/// Where each kind of state is kept. On the CPU none is Medium::host.
+struct Offload {
+  Medium optimizer = Medium::device;  ///< Masters, moments and the caller's states.
+  Medium weights = Medium::device;    ///< Stage 3's shards.
+  Medium sums = Medium::device;
+  /// Whether the update runs on the host beside a GPU.
+  bool host_updates = false;
+  std::string optimizer_path;  ///< The sums' too.
+  std::string weights_path;
+};
+
 struct StateOptions {
   /// The most that any parameter's rule keeps. All have room for as many.
   int moments = 0;
@@ -26,18 +38,21 @@ struct StateOptions {
   bool compact = false;
   /// If so, the ranks that shard the weights can read each other's.
   bool on_one_cpu_host = false;
+  Offload offload;
 };
 
-/// Some of a plan's pieces, end to end. A parameter whose pieces are all there is contiguous.
+/// Some of a plan's pieces, end to end. In memory, a parameter whose pieces are all there is
+/// contiguous. On disk each piece starts a page.
 class Layout {
  public:
   using EncodingOf = std::function<Encoding(const ParameterSpec&)>;
   using Keeps = std::function<bool(const Piece&, const ParameterSpec&)>;
   Layout() = default;
   /// `flat` leaves room for the padding of flat tensors, which `keeps` must then keep whole.
-  Layout(const ModelSpec& model, const Plan& plan, const EncodingOf& encoding_of,
+  Layout(const ModelSpec& model, const Plan& plan, Medium medium, const EncodingOf& encoding_of,
          const Keeps& keeps, bool flat = false);
 
+  Medium medium() const { return medium_; }
   std::int64_t bytes() const { return bytes_; }
   bool has(std::size_t piece) const { return offsets_[piece] >= 0; }
   std::int64_t offset(std::size_t piece) const { return offsets_[piece]; }
@@ -45,6 +60,7 @@ class Layout {
   bool operator==(const Layout&) const = default;
 
  private:
+  Medium medium_ = Medium::device;
   std::vector<Encoding> encodings_;
   std::vector<std::int64_t> offsets_;
   std::int64_t bytes_ = 0;

@@ -5,38 +5,34 @@
 
 namespace zerort {
 
-ModelState::ModelState(const ModelSpec& model, const Plan& plan, Device& device,
-                       StateOptions options, Stream stream)
+ModelState::ModelState(const ModelSpec& model, const Plan& plan, Device& device, Disk& disk,
+                       CreateFile create_file, StateOptions options, Stream stream)
     : model_(model),
       plan_(plan),
       device_(device),
+      disk_(disk),
+      create_file_(std::move(create_file)),
       options_(std::move(options)),
       stream_(stream),
       layouts_(std::make_shared<StateLayouts>(model, plan, options_)) {}
 
 void ModelState::allocate_weights(const Allocator& allocator) {
-  using enum MemoryKind;
   // Where every rank updates every weight, each needs its own.
-  allocate(kWhole, layouts_->whole_weights, allocator, plan_.groups().state ? per_host : device,
-           "weights");
-  allocate(kLocal, layouts_->local_weights, allocator, device, "weights");
-  allocate(kOwn, layouts_->own_weights, allocator, device, "weights");
-  allocate(kOffloaded, layouts_->offloaded_weights, allocator, pinned, "weights");
-  allocate(kGroup, layouts_->group_weights, allocator, plan_.offload().weights ? pinned : device,
-           "weights");
-  allocate(kMasters, layouts_->masters, allocator, plan_.offload().optimizer ? pinned : device,
-           "masters");
+  allocate(kWhole, layouts_->whole_weights, allocator, "weights",
+           plan_.groups().state ? MemoryKind::per_host : MemoryKind::device);
+  allocate(kLocal, layouts_->local_weights, allocator, "weights");
+  allocate(kOwn, layouts_->own_weights, allocator, "weights");
+  allocate(kOffloaded, layouts_->offloaded_weights, allocator, "weights");
+  allocate(kGroup, layouts_->group_weights, allocator, "weights");
+  allocate(kMasters, layouts_->masters, allocator, "masters");
 }
 
 void ModelState::allocate_moments(const Allocator& allocator) {
-  const MemoryKind kind = plan_.offload().optimizer ? MemoryKind::pinned : MemoryKind::device;
-  for (int i = 0; i < moments(); ++i) {
-    allocate(kMoments + i, layouts_->moments[i], allocator, kind, "moments");
-  }
+  for (int i = 0; i < moments(); ++i)
+    allocate(kMoments + i, layouts_->moments[i], allocator, "moments");
   stores_.resize(kCallers + model_.states.size());
-  for (std::size_t i = 0; i < model_.states.size(); ++i) {
-    allocate(kCallers + i, layouts_->callers_state, allocator, kind, model_.states[i] + " state");
-  }
+  for (std::size_t i = 0; i < model_.states.size(); ++i)
+    allocate(kCallers + i, layouts_->callers_state, allocator, model_.states[i] + " state");
 }
 
 void ModelState::zero_moments() {
@@ -46,10 +42,15 @@ void ModelState::zero_moments() {
 
 void ModelState::allocate_sums(const Allocator& allocator) {
   // Partial sums are themselves the terms of a reduction.
-  allocate(kSums, layouts_->sums, allocator,
-           plan_.groups().has_partial_sums() ? MemoryKind::peer_visible : MemoryKind::device,
-           "gradient sums");
+  allocate(kSums, layouts_->sums, allocator, "gradient sums",
+           plan_.groups().has_partial_sums() ? MemoryKind::peer_visible : MemoryKind::device);
   allocate_staging(allocator);
+}
+
+void ModelState::free_sums() {
+  forget_fetched();
+  disk_.drain();
+  stores_[kSums].place.reset();
 }
 
 Encoding ModelState::encoding(Stored kind, std::size_t parameter) const {
@@ -60,37 +61,6 @@ Encoding ModelState::encoding(Stored kind, std::size_t parameter) const {
 void* ModelState::in_place(Stored kind, std::size_t piece) const {
   const Location at = locate(kind, piece);
   return at.place == nullptr ? nullptr : at.place->address(at.offset);
-}
-
-Encoded ModelState::shard(std::size_t piece, void* destination, Stream stream) const {
-  Location at = locate(Stored::weights, piece);
-  if (at.place == nullptr) at = locate(Stored::master, piece);
-  return on_device(at, piece, destination, stream);
-}
-
-Encoded ModelState::group_shard(std::size_t piece, void* destination, Stream stream) const {
-  const auto& [layout, place] = stores_[kGroup];
-  if (!layout->has(piece)) return {};
-  return on_device(
-      {place.get(), layout->offset(piece), layout->encoding(plan_.pieces()[piece].parameter)},
-      piece, destination, stream);
-}
-
-void ModelState::keep_for_group(std::size_t piece, const void* weights, Stream stream) {
-  const auto& [layout, place] = stores_[kGroup];
-  if (!layout->has(piece)) return;
-  const Piece& kept = plan_.pieces()[piece];
-  place->write(layout->offset(piece), layout->encoding(kept.parameter).bytes(kept.count), weights,
-               stream);
-}
-
-Encoded ModelState::on_device(const Location& at, std::size_t piece, void* destination,
-                              Stream stream) const {
-  if (at.place == nullptr) return {};
-  if (at.place->side() == Side::device) return {at.place->address(at.offset), at.encoding};
-  // A kernel could read pinned memory too, but would keep multiprocessors waiting on the bus.
-  at.place->read(at.offset, at.encoding.bytes(plan_.pieces()[piece].count), destination, stream);
-  return {destination, at.encoding};
 }
 
 void ModelState::read(Stored kind, std::size_t parameter, std::int64_t first,
@@ -107,6 +77,7 @@ void ModelState::read(Stored kind, std::size_t parameter, std::int64_t first,
 
 void ModelState::write(Stored kind, std::size_t parameter, std::int64_t first,
                        const ConstView& values) {
+  forget_fetched();
   const bool relative = encoding(Stored::first_moment, parameter).base().has_value();
   if (relative && kind == Stored::second_moment)
     return write_base_of_first_moment(parameter, first, values);
@@ -177,24 +148,38 @@ Stored ModelState::holder_of(Stored kind, std::size_t piece) const {
 }
 
 void ModelState::allocate(std::size_t store, const Layout& layout, const Allocator& allocator,
-                          MemoryKind kind, const std::string& label) {
-  if (Store& held = stores_[store]; held.place && *held.layout == layout) {
-    held.layout = &layout;
-    return;
+                          const std::string& label, MemoryKind kind) {
+  auto& [held, place] = stores_[store];
+  const Medium medium = layout.medium();
+  const bool unchanged = place && *held == layout;
+  held = &layout;
+  if (unchanged) return;
+  if (layout.bytes() == 0) {
+    place = place_in_memory(device_, Medium::host, {});
+  } else if (medium == Medium::disk) {
+    const bool is_weights = store == kOffloaded || store == kGroup;
+    const std::string& directory = is_weights ? offload().weights_path : offload().optimizer_path;
+    place = place_on_disk(disk_, create_file_(directory, label, layout.bytes()));
+  } else {
+    const Allocate memory = medium == Medium::host
+                                ? allocator(MemoryKind::pinned, "offloaded " + label)
+                                : allocator(kind, label);
+    place = place_in_memory(device_, medium, memory(layout.bytes()));
   }
-  const bool offloaded = kind == MemoryKind::pinned;
-  Buffer buffer = allocator(kind, offloaded ? "offloaded " + label : label)(layout.bytes());
-  stores_[store] = {
-      &layout, place_in_memory(device_, offloaded ? Side::host : Side::device, std::move(buffer))};
 }
 
 ModelState::Location ModelState::locate(Stored kind, std::size_t piece, std::int64_t first) const {
   for (const Store& store : stores_of(kind)) {
-    if (store.layout == nullptr || !store.layout->has(piece)) continue;
-    const Encoding encoding = store.layout->encoding(plan_.pieces()[piece].parameter);
-    return {store.place.get(), store.layout->offset(piece) + encoding.bytes(first), encoding};
+    if (const Location at = locate_in(store, piece, first); at.place != nullptr) return at;
   }
   return {};
+}
+
+ModelState::Location ModelState::locate_in(const Store& store, std::size_t piece,
+                                           std::int64_t first) const {
+  if (store.layout == nullptr || !store.layout->has(piece)) return {};
+  const Encoding encoding = store.layout->encoding(plan_.pieces()[piece].parameter);
+  return {store.place.get(), store.layout->offset(piece) + encoding.bytes(first), encoding};
 }
 
 template <class Values, class Visit>

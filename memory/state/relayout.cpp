@@ -6,11 +6,12 @@
 
 namespace zerort {
 
-ModelState ModelState::laid_out_anew(std::span<const std::size_t> changed,
+ModelState ModelState::laid_out_anew(std::span<const std::size_t> changed, Medium sums,
                                      const Allocator& allocator) const {
   ModelState next = *this;
   next.last_first_moment_ = {};
-  next.layouts_ = std::make_shared<StateLayouts>(model_, plan_, options_, layouts_.get());
+  next.options_.offload.sums = sums;
+  next.layouts_ = std::make_shared<StateLayouts>(model_, plan_, next.options_, layouts_.get());
   next.stores_[kSums] = {};
   next.allocate_weights(allocator);
   next.allocate_moments(allocator);
@@ -32,10 +33,13 @@ ModelState ModelState::laid_out_anew(std::span<const std::size_t> changed,
       }
     }
   }
+  disk_.check();
   return next;
 }
 
 void ModelState::adopt(ModelState other) {
+  forget_fetched();
+  options_ = std::move(other.options_);
   layouts_ = std::move(other.layouts_);
   stores_ = std::move(other.stores_);
   last_first_moment_ = {};
@@ -65,11 +69,23 @@ void ModelState::copy_unchanged(const ModelState& earlier, Stored kind) {
     store.place->zero(store.layout->bytes(), stream_);
     for (std::size_t piece = 0; !is_new && piece < plan_.pieces().size(); ++piece) {
       const Location from = store.layout->has(piece) ? earlier.locate(kind, piece) : Location{};
-      if (from.place == nullptr) continue;
-      store.place->write(store.layout->offset(piece),
-                         from.encoding.bytes(plan_.pieces()[piece].count),
-                         from.place->address(from.offset), stream_);
+      if (from.place != nullptr)
+        copy_piece(from, locate_in(store, piece, 0), plan_.pieces()[piece].count);
     }
+  }
+}
+
+void ModelState::copy_piece(const Location& from, const Location& to, std::int64_t count) const {
+  const std::int64_t bytes = from.encoding.bytes(count);
+  if (from.place->medium() != Medium::disk && to.place->medium() != Medium::disk)
+    return to.place->write(to.offset, bytes, from.place->address(from.offset), stream_);
+  std::vector<std::byte> window(std::min<std::int64_t>(bytes, 4 << 20));
+  for (std::int64_t done = 0; done < bytes; done += std::ssize(window)) {
+    const std::int64_t length = std::min(std::ssize(window), bytes - done);
+    from.place->read(from.offset + done, length, window.data(), stream_);
+    device_.synchronize(stream_);
+    to.place->write(to.offset + done, length, window.data(), stream_);
+    device_.synchronize(stream_);
   }
 }
 

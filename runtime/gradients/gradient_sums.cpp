@@ -63,12 +63,13 @@ bool GradientSums::added_here(std::size_t parameter) const {
 }
 
 void GradientSums::add_here(std::size_t parameter) {
-  const ParameterSpec& spec = parts_.job.model.parameters[parameter];
-  if (spec.elements() > 0) {
-    const Sum sum = sum_at(parts_.job.plan.pieces_of(parameter).first, !started_[parameter], false);
-    parts_.kernels.accumulate({{parts_.buffers.held(parameter), spec.type(), spec.elements(), sum}},
-                              parts_.streams.reduce);
-  }
+  const DType type = parts_.job.model.parameters[parameter].type();
+  with_sums(parts_.state.whole_sum(parameter, started_[parameter], true), [&](Runs runs) {
+    std::vector<AccumulateTask> tasks;
+    for (const SumRun& run : runs)
+      tasks.push_back({gradient_of(run), type, run.count, sum_at(run, !run.read, false)});
+    parts_.kernels.accumulate(std::move(tasks), parts_.streams.reduce);
+  });
   started_[parameter] = true;
   parts_.buffers.read_last(parameter);
 }
@@ -76,20 +77,28 @@ void GradientSums::add_here(std::size_t parameter) {
 void GradientSums::reduce(std::size_t bucket, bool again) {
   const Plan& plan = parts_.job.plan;
   squared_ = parts_.clock.last_round() && !each_step_;
-  std::vector<ReducePiece> pieces;
-  pieces.reserve(plan.buckets()[bucket].pieces.size());
-  for (const std::size_t index : pieces_in(bucket)) {
-    const Piece& piece = plan.pieces()[index];
-    const DType type = parts_.job.model.parameters[piece.parameter].type();
-    pieces.push_back({plan.sum_holder(piece), type, piece.count,
-                      advance(parts_.buffers.held(piece.parameter), type, piece.offset),
-                      sum_at(index, parts_.clock.first_round() && !again, squared_)});
-  }
-  each_pass_->reduce(tags_[bucket], std::move(pieces));
+  const bool replace = parts_.clock.first_round() && !again;
+  with_sums(sums_in_pass(bucket, replace), [&](Runs runs) {
+    std::vector<ReducePiece> pieces;
+    pieces.reserve(runs.size());
+    for (const SumRun& run : runs) {
+      pieces.push_back({run.keeper, spec_of(run).type(), run.count, gradient_of(run),
+                        sum_at(run, replace, squared_)});
+    }
+    reduce_round(*each_pass_, bucket, std::move(pieces));
+  });
+  if (on_disk() && bucket + 1 < plan.buckets().size())
+    parts_.state.expect_sums(sums_in_pass(bucket + 1, replace));
   // The queue keeps a parameter's buckets in their order.
   for (const std::size_t parameter : plan.buckets()[bucket].parameters) {
     if (plan.buckets_of(parameter).last == bucket + 1) parts_.buffers.read_last(parameter);
   }
+}
+
+void GradientSums::reduce_round(Reduction& level, std::size_t bucket,
+                                std::vector<ReducePiece> pieces) {
+  level.reduce(tags_[bucket], std::move(pieces));
+  if (on_disk()) level.finish();  // They are about to be written back.
 }
 
 void GradientSums::finish_step() {
@@ -101,33 +110,71 @@ void GradientSums::finish_step() {
 }
 
 void GradientSums::square() {
-  std::vector<AccumulateTask> tasks;
-  for (std::size_t index = 0; index < parts_.job.plan.pieces().size(); ++index) {
-    const Piece& piece = parts_.job.plan.pieces()[index];
-    if (parts_.job.plan.owns(piece) && parts_.state.sum(index) != nullptr) {
-      tasks.push_back({nullptr, DType::f32, piece.count, sum_at(index, false, true)});
-    }
-  }
-  parts_.kernels.accumulate(std::move(tasks), parts_.streams.reduce);
+  with_sums(finished_sums(&Plan::owns), [&](Runs runs) {
+    std::vector<AccumulateTask> tasks;
+    for (const SumRun& run : runs)
+      tasks.push_back({nullptr, DType::f32, run.count, sum_at(run, false, true)});
+    parts_.kernels.accumulate(std::move(tasks), parts_.streams.reduce);
+  });
 }
 
 void GradientSums::scale(float factor) {
-  std::vector<ConvertTask> tasks;
-  for (std::size_t index = 0; index < parts_.job.plan.pieces().size(); ++index) {
-    void* sum = parts_.state.sum(index);
-    if (sum == nullptr || !parts_.job.plan.holds_state(parts_.job.plan.pieces()[index])) continue;
-    tasks.push_back(
-        {sum, DType::f32, sum, DType::f32, parts_.job.plan.pieces()[index].count, factor});
-  }
-  parts_.kernels.convert(std::move(tasks), parts_.streams.reduce);
+  with_sums(finished_sums(&Plan::holds_state), [&](Runs runs) {
+    std::vector<ConvertTask> tasks;
+    for (const SumRun& run : runs)
+      tasks.push_back({run.values, DType::f32, run.values, DType::f32, run.count, factor});
+    parts_.kernels.convert(std::move(tasks), parts_.streams.reduce);
+  });
 }
 
 void GradientSums::start_step() { started_.assign(started_.size(), false); }
 
-Sum GradientSums::sum_at(std::size_t piece, bool replace, bool with_squares) const {
-  const bool squares = with_squares && parts_.job.plan.owns(parts_.job.plan.pieces()[piece]);
-  return {parts_.state.sum(piece), DType::f32, replace,
-          squares ? norm_.squares_of(piece) : nullptr};
+const ParameterSpec& GradientSums::spec_of(const SumRun& run) const {
+  return parts_.job.model.parameters[parts_.job.plan.pieces()[run.piece].parameter];
+}
+
+const void* GradientSums::gradient_of(const SumRun& run) const {
+  const Piece& piece = parts_.job.plan.pieces()[run.piece];
+  return advance(parts_.buffers.held(piece.parameter), spec_of(run).type(),
+                 piece.offset + run.first);
+}
+
+Sum GradientSums::sum_at(const SumRun& run, bool replace, bool with_squares) const {
+  const bool squares = with_squares && parts_.job.plan.owns(parts_.job.plan.pieces()[run.piece]);
+  return {run.values, DType::f32, replace,
+          squares ? norm_.squares_of(run.piece) + run.first / kBlock : nullptr};
+}
+
+std::vector<SumRun> GradientSums::sums_in_pass(std::size_t bucket, bool replace) const {
+  const Plan& plan = parts_.job.plan;
+  std::vector<SumRun> runs;
+  for (const std::size_t index : pieces_in(bucket)) {
+    const Piece& piece = plan.pieces()[index];
+    const bool held = plan.holds_sum(piece);
+    runs.push_back({{index, 0, piece.count, plan.sum_holder(piece)}, held && !replace, held});
+  }
+  return runs;
+}
+
+std::vector<SumRun> GradientSums::partial_sums(std::size_t bucket) const {
+  const Plan& plan = parts_.job.plan;
+  std::vector<SumRun> runs;
+  for (const std::size_t index : pieces_in(bucket)) {
+    const Piece& piece = plan.pieces()[index];
+    if (plan.holds_sum(piece))
+      runs.push_back({{index, 0, piece.count}, started(piece.parameter), plan.owns(piece)});
+  }
+  return runs;
+}
+
+std::vector<SumRun> GradientSums::finished_sums(bool (Plan::*has)(const Piece&) const) const {
+  const Plan& plan = parts_.job.plan;
+  std::vector<SumRun> runs;
+  for (std::size_t index = 0; index < plan.pieces().size(); ++index) {
+    const SumRun run{{index, 0, plan.pieces()[index].count}, true, true};
+    if ((plan.*has)(plan.pieces()[index]) && spec_of(run).trainable()) runs.push_back(run);
+  }
+  return runs;
 }
 
 std::vector<std::size_t> GradientSums::pieces_in(std::size_t bucket) const {
@@ -143,15 +190,17 @@ std::vector<std::size_t> GradientSums::pieces_in(std::size_t bucket) const {
 void GradientSums::reduce_partial_sums() {
   const Plan& plan = parts_.job.plan;
   for (std::size_t bucket = 0; bucket < plan.buckets().size(); ++bucket) {
-    std::vector<ReducePiece> terms;
-    for (const std::size_t index : pieces_in(bucket)) {
-      const Piece& piece = plan.pieces()[index];
-      if (!plan.holds_sum(piece)) continue;
-      terms.push_back({piece.owner / plan.groups().ranks_in_a_sum(), DType::f32, piece.count,
-                       started(piece.parameter) ? parts_.state.sum(index) : nullptr,
-                       sum_at(index, true, true)});
-    }
-    if (!terms.empty()) each_step_->reduce(tags_[bucket], std::move(terms));
+    with_sums(partial_sums(bucket), [&](Runs runs) {
+      std::vector<ReducePiece> terms;
+      for (const SumRun& run : runs) {
+        terms.push_back({plan.pieces()[run.piece].owner / plan.groups().ranks_in_a_sum(),
+                         DType::f32, run.count, run.read ? run.values : nullptr,
+                         sum_at(run, true, true)});
+      }
+      reduce_round(*each_step_, bucket, std::move(terms));
+    });
+    if (on_disk() && bucket + 1 < plan.buckets().size())
+      parts_.state.expect_sums(partial_sums(bucket + 1));
   }
   each_step_->finish();
 }
@@ -182,20 +231,23 @@ void GradientSums::gather_sums() {
 // They take the factor that the reduction gives the others, so that one scale serves all.
 void GradientSums::finish_rank_local_sums() {
   const auto factor = static_cast<float>(this->factor());
-  std::vector<ConvertTask> scalings;
-  std::vector<AccumulateTask> squarings;
+  std::vector<SumRun> local;
   for (std::size_t parameter = 0; parameter < started_.size(); ++parameter) {
     const ParameterSpec& spec = parts_.job.model.parameters[parameter];
     if (!spec.local() || !spec.trainable() || spec.elements() == 0) continue;
-    const Sum sum = sum_at(parts_.job.plan.pieces_of(parameter).first, !started_[parameter], true);
-    if (started_[parameter] && factor != 1) {
-      scalings.push_back({sum.values, DType::f32, sum.values, DType::f32, spec.elements(), factor});
-    }
-    squarings.push_back({nullptr, DType::f32, spec.elements(), sum});
+    local.push_back(parts_.state.whole_sum(parameter, started_[parameter], true).front());
   }
-  if (squarings.empty()) return;
-  parts_.kernels.convert(std::move(scalings), parts_.streams.reduce);
-  parts_.kernels.accumulate(std::move(squarings), parts_.streams.reduce);
+  with_sums(std::move(local), [&](Runs runs) {
+    std::vector<ConvertTask> scalings;
+    std::vector<AccumulateTask> squarings;
+    for (const SumRun& run : runs) {
+      if (run.read && factor != 1)
+        scalings.push_back({run.values, DType::f32, run.values, DType::f32, run.count, factor});
+      squarings.push_back({nullptr, DType::f32, run.count, sum_at(run, !run.read, true)});
+    }
+    parts_.kernels.convert(std::move(scalings), parts_.streams.reduce);
+    parts_.kernels.accumulate(std::move(squarings), parts_.streams.reduce);
+  });
 }
 
 }  // namespace zerort

@@ -25,7 +25,7 @@ class GradientSums {
     const Streams& streams;
     Kernels& kernels;
     const BatchClock& clock;
-    const ModelState& state;
+    ModelState& state;
     GradientBuffers& buffers;
   };
 
@@ -66,10 +66,22 @@ class GradientSums {
   void start_step();
 
  private:
+  using Runs = std::span<const SumRun>;
+
   static double factor_of(const std::unique_ptr<Reduction>& level) {
     return level ? level->factor() : 1;
   }
-  Sum sum_at(std::size_t piece, bool replace, bool with_squares) const;
+  bool on_disk() const { return parts_.state.offload().sums == Medium::disk; }
+  void with_sums(std::vector<SumRun> sums, const std::function<void(Runs)>& work) {
+    parts_.state.with_sums(std::move(sums), parts_.streams.reduce, work);
+  }
+  const ParameterSpec& spec_of(const SumRun& run) const;
+  const void* gradient_of(const SumRun& run) const;
+  Sum sum_at(const SumRun& run, bool replace, bool with_squares) const;
+  std::vector<SumRun> sums_in_pass(std::size_t bucket, bool replace) const;
+  std::vector<SumRun> partial_sums(std::size_t bucket) const;
+  std::vector<SumRun> finished_sums(bool (Plan::*has)(const Piece&) const) const;
+  void reduce_round(Reduction& level, std::size_t bucket, std::vector<ReducePiece> pieces);
   /// Its pieces, but for those that have been frozen.
   std::vector<std::size_t> pieces_in(std::size_t bucket) const;
   void reduce_partial_sums();

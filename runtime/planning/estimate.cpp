@@ -49,9 +49,11 @@ void run_micro_batch(const ModelSpec& model, Scopes& scopes, BackwardPass& pass)
   pass.finish();
 }
 
-/// What communicates at a boundary, up to the gather of the new weights.
+/// What communicates or uses the disk at a boundary, up to the gather of the new weights.
 void run_update(Runtime& engine) {
   engine.sums.finish_step();
+  if (engine.job.settings.zero.uses_disk())
+    engine.optimizer.rehearse(engine.job.model.trainable_parameters());
   Orthogonalizer* const orthogonalizer = engine.optimizer.orthogonalizer();
   if (orthogonalizer == nullptr) return;
   std::vector<Orthogonalizer::Matrix> matrices;
@@ -61,36 +63,62 @@ void run_update(Runtime& engine) {
   orthogonalizer->orthogonalize(std::move(matrices), {});
 }
 
+/// What some part of a step sends, reads and writes.
+struct Costs {
+  Tally tally;
+  Disk::Traffic disk;
+
+  void add(const Costs& other, std::int64_t times = 1) {
+    tally.add(other.tally, times);
+    disk = {disk.read + times * other.disk.read, disk.written + times * other.disk.written};
+  }
+};
+
 /// `tally` is what the engine's phantoms add to.
-Tally run_step(Runtime& engine, Tally& tally) {
+Costs run_step(Runtime& engine, Tally& tally) {
   const Job& job = engine.job;
-  const auto count_micro_batch = [&] {
+  const auto costs_of = [&](const auto& work) {
     tally = {};
+    const Disk::Traffic before = engine.disk().traffic();
+    work();
+    const Disk::Traffic after = engine.disk().traffic();
+    return Costs{tally, {after.read - before.read, after.written - before.written}};
+  };
+  const auto micro_batch = [&] {
     run_micro_batch(job.model, engine.scopes, engine.pass);
     engine.gatherer.end_pass();
-    return std::exchange(tally, {});
+    engine.clock.end_round(0);
   };
-  Tally step = count_micro_batch();
-  Tally later = step;
-  // The groups' copies have now been filled, and an update outdates only those that it trains.
+  const auto refresh = [&] { engine.gatherer.refresh(job.model.trainable_parameters(), {}); };
+  // The groups' copies are now filled, and an update outdates only those that it trains.
   if (job.groups.copies_weights()) {
-    later = count_micro_batch();
-    engine.gatherer.refresh(job.model.trainable_parameters(), {});
-    step = count_micro_batch();
+    micro_batch();
+    refresh();
+    engine.clock.end_step(false);
+    engine.pass.start_step();
   }
-  step.add(later, divide_up(job.batch.micro_batches, job.groups.data.size) - 1);
-  run_update(engine);
-  tally.gathered_bytes.clear();  // They were no weights.
-  engine.gatherer.refresh(job.model.trainable_parameters(), {});
-  step.add(tally);
+  Costs step = costs_of(micro_batch);
+  const std::int64_t later = divide_up(job.batch.micro_batches, job.groups.data.size) - 1;
+  // They differ from the first where they find copies of the weights, or read the sums back.
+  const bool differ = job.groups.copies_weights() || job.sums == Medium::disk;
+  while (job.sums == Medium::disk && later > 0 && !engine.clock.last_round())
+    engine.clock.end_round(0);
+  if (later > 0) step.add(differ ? costs_of(micro_batch) : Costs(step), later);
+  step.add(costs_of([&] {
+    run_update(engine);
+    tally.gathered_bytes.clear();  // They were no weights.
+    refresh();
+  }));
   return step;
 }
 
+std::int64_t peak_of(const MemoryReport& report, const std::string& label) {
+  const auto use = std::ranges::find(report.allocated, label, &MemoryUse::label);
+  return use == report.allocated.end() ? 0 : use->peak_bytes;
+}
+
 std::vector<MemoryEstimate> rows_of(const MemoryReport& report) {
-  const auto bytes = [&](const std::string& label) {
-    const auto use = std::ranges::find(report.allocated, label, &MemoryUse::label);
-    return use == report.allocated.end() ? 0 : use->peak_bytes;
-  };
+  const auto bytes = [&](const std::string& label) { return peak_of(report, label); };
   const auto row = [&](const std::string& label) -> MemoryEstimate {
     const std::int64_t offloaded = bytes("offloaded " + label);
     return {label, offloaded + bytes(label), offloaded > 0};
@@ -99,7 +127,8 @@ std::vector<MemoryEstimate> rows_of(const MemoryReport& report) {
           {"weight shards", bytes("offloaded weights"), true},
           row("masters"),
           row("moments"),
-          row("gradient sums"),
+          {"gradient sums", bytes("gradient sums")},
+          {"offloaded gradient sums", bytes("offloaded gradient sums"), true},
           row("gradient buffers"),
           row("gather buffers"),
           row("reduction buffers"),
@@ -118,7 +147,7 @@ Cluster cluster_of(const Transport& everyone) {
   return cluster;
 }
 
-Estimate estimate(Settings settings, const ModelSpec& model, Cluster cluster) {
+Estimate estimate(Settings settings, const ModelSpec& model, Cluster cluster, Medium sums) {
   resolve_batch(settings, cluster.ranks);
   const Groups groups(settings.zero.stage, 0, cluster.ranks, settings.tensor_parallel_size);
   refuse_too_many_pieces(settings, model, groups);
@@ -126,27 +155,52 @@ Estimate estimate(Settings settings, const ModelSpec& model, Cluster cluster) {
   const bool on_cpu = settings.device == DeviceKind::cpu;
   Tally tally;
   auto [backend, everyone] = Phantoms(settings.device, cluster, tally);
-  Runtime engine({std::move(settings), model, *everyone}, everyone, std::move(backend),
+  Job job(std::move(settings), model, *everyone);
+  job.sums = sums;
+  Runtime engine(std::move(job), everyone, std::move(backend),
                  {.log = [](LogLevel, std::string_view) {}}, 0);
   const auto held = [&] { return engine.ledger.report().total.current_bytes; };
   const auto held_on_host = [&] { return held() - (on_cpu ? 0 : engine.ledger.device_bytes()); };
 
-  Estimate result{.start_up_buffer = initial_values_bytes(engine.job)};
+  Estimate result{.sums = sums, .start_up_buffer = initial_values_bytes(engine.job)};
   const std::int64_t neighbours = std::min(cluster.ranks, cluster.ranks_per_host);
   engine.state.allocate_weights(engine.allocator);
   const std::int64_t starting = held() + result.start_up_buffer;
   result.host_bytes = neighbours * held_on_host() + result.start_up_buffer;
 
   engine.allocate_for_training();
-  result.communication = {engine.job, cluster.ranks_per_host, run_step(engine, tally)};
+  const Costs step = run_step(engine, tally);
+  result.communication = {engine.job, cluster.ranks_per_host, step.tally};
+  result.disk_traffic = step.disk;
 
   result.report = {engine.ledger.report().allocated, {"total", 0, std::max(starting, held())}};
   result.report.allocated.push_back({"initial values", 0, result.start_up_buffer});
   for (MemoryUse& use : result.report.allocated) use.current_bytes = 0;
   result.memory = rows_of(result.report);
+  for (const std::string label : {"weights", "masters", "moments", "gradient sums"})
+    result.disk.push_back({label, peak_of(result.report, label + std::string(kOnDisk))});
   result.peak_bytes = on_cpu ? result.report.total.peak_bytes : engine.ledger.device_bytes();
   result.host_bytes = std::max(result.host_bytes, neighbours * held_on_host());
   return result;
+}
+
+Estimate estimate_within(Room room, const Settings& settings, const ModelSpec& model,
+                         Cluster cluster) {
+  // A quarter of what is free is left for activations, of which the engine knows nothing.
+  const std::int64_t device_bytes = room.device_bytes / 4 * 3;
+  const std::int64_t host_bytes = settings.host_memory.value_or(room.host_bytes / 4 * 3);
+  const Medium optimizer = settings.zero.offload_optimizer;
+  const bool on_cpu = settings.device == DeviceKind::cpu;
+  Estimate planned = estimate(settings, model, cluster);
+  if (!on_cpu && optimizer != Medium::device && planned.peak_bytes > device_bytes)
+    planned = estimate(settings, model, cluster, Medium::host);
+  const bool crowd_the_host =
+      on_cpu ? planned.host_bytes > host_bytes || planned.peak_bytes > device_bytes
+             : planned.host_bytes > host_bytes && planned.sums == Medium::host;
+  if (optimizer != Medium::disk || !crowd_the_host) return planned;
+  Estimate on_disk = estimate(settings, model, cluster, Medium::disk);
+  // The buffers for a small model's sums are larger than they are.
+  return on_disk.host_bytes < planned.host_bytes ? on_disk : planned;
 }
 
 MemoryReport plan_memory(const Config& config, const Model& model, int ranks, int ranks_per_host) {
@@ -155,7 +209,8 @@ MemoryReport plan_memory(const Config& config, const Model& model, int ranks, in
          ranks_per_host);
   }
   const Settings settings = resolve(config).settings;
-  return estimate(settings, ModelSpec::snapshot(model, settings.dtype), {ranks, ranks_per_host})
+  return estimate_within({}, settings, ModelSpec::snapshot(model, settings.dtype),
+                         {ranks, ranks_per_host})
       .report;
 }
 

@@ -8,6 +8,7 @@
 
 #include "base/log.hpp"
 #include "comm/cuda/fabric.hpp"
+#include "device/disk.hpp"
 #include "runtime/job.hpp"
 #include "runtime/planning/communication.hpp"
 #include "zerort/report.hpp"
@@ -25,6 +26,12 @@ struct Cluster {
 /// As the calling rank sees it.
 Cluster cluster_of(const Transport& everyone);
 
+/// What a job may take. `zerort.host_memory`, where it is given, stands for the second.
+struct Room {
+  std::int64_t device_bytes = INT64_MAX;  ///< For a rank.
+  std::int64_t host_bytes = INT64_MAX;    ///< For the ranks of a host.
+};
+
 struct MemoryEstimate {
   std::string label;
   std::int64_t bytes = 0;
@@ -37,6 +44,9 @@ struct MemoryEstimate {
 struct Estimate {
   /// In training, with the same labels whatever the settings.
   std::vector<MemoryEstimate> memory;
+  /// Its files, likewise.
+  std::vector<MemoryEstimate> disk;
+  Medium sums = Medium::device;
   /// The host's buffer for a tensor's initial values. It goes before the optimizer's state comes.
   std::int64_t start_up_buffer = 0;
   /// Over the engine's life, in the memory of the device that trains.
@@ -47,11 +57,16 @@ struct Estimate {
   std::int64_t host_bytes = 0;
   /// In a step.
   Communication communication;
+  Disk::Traffic disk_traffic;
 };
 
 /// For rank 0, which has as much as any other of what the ranks share, to within a block. Throws
 /// InputError if the settings cannot hold on the cluster.
-Estimate estimate(Settings settings, const ModelSpec& model, Cluster cluster);
+Estimate estimate(Settings settings, const ModelSpec& model, Cluster cluster,
+                  Medium sums = Medium::device);
+/// The same, with the gradient sums as near the device as `room` and the offload allow.
+Estimate estimate_within(Room room, const Settings& settings, const ModelSpec& model,
+                         Cluster cluster);
 
 /// What a rank has of its host's memory when its plan changes.
 struct HeldMemory {
@@ -59,14 +74,15 @@ struct HeldMemory {
   std::int64_t moving_bytes = 0;  ///< Those that stay until the new plan's have been filled.
 };
 
-/// Collective. Throws MemoryError on every rank if the plans of one host's ranks come to more than
-/// `zerort.host_memory`, or than the host has. Returns the peak that this rank plans for.
-std::int64_t check_host_memory(const Job& job, Transport& everyone, const Log& log,
-                               bool callers_memory, HeldMemory held = {});
+/// Collective. Chooses where the job's sums are kept, and returns this rank's plan. Throws
+/// MemoryError on every rank if the plans of one host's ranks come to more than
+/// `zerort.host_memory`, or than the host has. `gpu_bytes` is what the engine holds there, and what
+/// is free.
+Estimate fit_to_memory(Job& job, Transport& everyone, const Log& log, bool callers_memory,
+                       std::int64_t gpu_bytes, HeldMemory held = {});
 
-/// For a GPU that has run out of memory. `gpu_bytes` is what the engine holds there, and what is
-/// free.
+/// For a device that has too little memory.
 std::string what_would_fit(const Settings& settings, const ModelSpec& model, Cluster cluster,
-                           std::int64_t gpu_bytes);
+                           Room room);
 
 }  // namespace zerort

@@ -45,6 +45,11 @@ class PhantomGpu final : public PhantomMemory<Gpu> {
   void shut_down() noexcept override {}
 };
 
+/// Having no thread, it only counts what it is given.
+class PhantomDisk final : public Disk {
+  SharedFile create(const std::filesystem::path&, std::int64_t) override { return nullptr; }
+};
+
 class PhantomKernels final : public GpuKernels {
  public:
   explicit PhantomKernels(Tally& tally) : tally_(tally) {}
@@ -190,6 +195,7 @@ Phantoms::Phantoms(DeviceKind kind, const Cluster& cluster, Tally& tally) {
     backend.connect = connect_gpus(*gpu, *kernels, phantom_fabric(cluster, tally));
     backend.device = std::move(gpu);
   }
+  backend.disk = std::make_unique<PhantomDisk>();
   backend.kernels = std::move(kernels);
   backend.updates = std::make_unique<PhantomUpdates>();
   everyone = std::make_shared<PhantomTransport>(RankGroup{0, cluster.ranks}.job_ranks(),

@@ -19,7 +19,7 @@ Settings compacted(Settings settings) {
 }
 
 /// Ways to save memory, the cheapest in time first. Offload comes without compact state, which
-/// would change the result and save the GPU nothing more.
+/// would change the result.
 std::vector<Settings> economies(const Settings& given, int ranks) {
   Settings settings = without_groups(given);
   std::vector<Settings> ways;
@@ -32,20 +32,27 @@ std::vector<Settings> economies(const Settings& given, int ranks) {
       ways.push_back(compact ? compacted(settings) : settings);
     }
   }
-  if (settings.device == DeviceKind::cpu) return ways;
-  if (!std::exchange(zero.offload_optimizer, true)) ways.push_back(settings);
-  if (!std::exchange(zero.offload_param, true)) ways.push_back(settings);
+  using enum Medium;
+  const bool on_cpu = settings.device == DeviceKind::cpu;
+  for (const auto& [optimizer, weights] :
+       {std::pair(host, device), {host, host}, {disk, device}, {disk, host}, {disk, disk}}) {
+    if (on_cpu && (optimizer == host || weights == host)) continue;
+    zero.offload_optimizer = std::max(optimizer, given.zero.offload_optimizer);
+    zero.offload_param = std::max(weights, given.zero.offload_param);
+    ways.push_back(settings);
+  }
   return ways;
 }
 
 std::string changes_between(const Settings& from, const Settings& to, int ranks) {
   std::vector<std::string> changes;
   if (to.zero.stage != from.zero.stage) changes.push_back(fmt::format("stage {}", to.zero.stage));
-  if (to.zero.offload_optimizer != from.zero.offload_optimizer) {
-    changes.emplace_back("offload_optimizer.device cpu");
-  }
-  if (to.zero.offload_param != from.zero.offload_param)
-    changes.emplace_back("offload_param.device cpu");
+  const auto offload = [&](std::string_view block, Medium before, Medium after) {
+    if (after == before) return;
+    changes.push_back(fmt::format("{}.device {}", block, after == Medium::host ? "cpu" : "nvme"));
+  };
+  offload("offload_optimizer", from.zero.offload_optimizer, to.zero.offload_optimizer);
+  offload("offload_param", from.zero.offload_param, to.zero.offload_param);
   if (!changes.empty()) changes.front().insert(0, "zero_optimization's ");
   if (resolve_sharding(from, ranks).has_groups())
     changes.emplace_back("no zerort.sharding or zero_hpz_partition_size");
@@ -53,54 +60,62 @@ std::string changes_between(const Settings& from, const Settings& to, int ranks)
   return fmt::format("{}", fmt::join(changes, " and "));
 }
 
-AvailableMemory host_room(const Settings& settings) {
-  return settings.host_memory ? AvailableMemory{*settings.host_memory, 0} : available_memory();
-}
-
-/// `need` is the figure of an Estimate that is over `room`. It is `now` under `given`.
-std::string advise(const Settings& given, const ModelSpec& model, Cluster cluster,
-                   std::int64_t Estimate::* need, std::int64_t now, std::int64_t room) {
-  const bool on_gpu = need == &Estimate::peak_bytes;
+/// `need` is the figure of an Estimate that is too large. It is `now` under `given`.
+std::string advise(const Settings& given, const ModelSpec& model, Cluster cluster, Room room,
+                   std::int64_t Estimate::* need, std::int64_t now) {
+  const bool on_device = need == &Estimate::peak_bytes;
+  const std::int64_t host_bytes = given.host_memory.value_or(room.host_bytes);
   std::int64_t least = now;
   for (Settings& settings : economies(given, cluster.ranks)) {
-    Estimate planned = estimate(settings, model, cluster);
+    Estimate planned = estimate_within(room, settings, model, cluster);
     // What leaves the GPU must fit the host.
-    const auto fills_host = [&] { return on_gpu && planned.host_bytes > host_room(given).bytes; };
-    if (fills_host()) {
+    if (on_device && planned.host_bytes > host_bytes && !settings.zero.uses_disk()) {
       settings = compacted(settings);
-      planned = estimate(settings, model, cluster);
+      planned = estimate_within(room, settings, model, cluster);
     }
-    if (fills_host()) {
-      return fmt::format(
-          "this config needs {}, and offloading would need {} of the host's memory, so it "
-          "needs more GPUs",
-          format_bytes(now), format_bytes(planned.host_bytes));
-    }
+    if (on_device && planned.host_bytes > host_bytes) continue;
     least = std::min(least, planned.*need);
-    if (least > room) continue;
+    if (least > (on_device ? room.device_bytes : host_bytes)) continue;
     return fmt::format("this config needs {}, and would fit in {} with {}", format_bytes(now),
                        format_bytes(least), changes_between(given, settings, cluster.ranks));
   }
   return fmt::format(
-      "this config needs {}, and at least {} at any stage with compact state, so it needs more {}",
-      format_bytes(now), format_bytes(least), on_gpu ? "GPUs" : "hosts");
+      "this config needs {}, and at least {} with any stage, state and offload that the host has "
+      "room for, so it needs smaller units or more {}",
+      format_bytes(now), format_bytes(least),
+      on_device && given.device != DeviceKind::cpu ? "GPUs" : "hosts");
+}
+
+/// Collective. A reduction goes in rounds if the sums are on disk, so all ranks keep them alike.
+Estimate agree_on_plan(const Job& job, Transport& everyone, Room room) {
+  const Cluster cluster = cluster_of(everyone);
+  Estimate mine;
+  try {
+    mine = estimate_within(room, job.settings, job.model, cluster);
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): too many pieces, or refused later.
+  }
+  const Medium sums = std::ranges::max(
+      Consensus(everyone).gather("the plans for memory", std::max(mine.sums, job.sums)));
+  if (sums != mine.sums && !mine.memory.empty())
+    return estimate(job.settings, job.model, cluster, sums);
+  mine.sums = sums;
+  return mine;
 }
 
 }  // namespace
 
-std::int64_t check_host_memory(const Job& job, Transport& everyone, const Log& log,
-                               bool callers_memory, HeldMemory held) {
+Estimate fit_to_memory(Job& job, Transport& everyone, const Log& log, bool callers_memory,
+                       std::int64_t gpu_bytes, HeldMemory held) {
   const Settings& settings = job.settings;
   const Cluster cluster = cluster_of(everyone);
   const Consensus consensus(everyone);
-  Estimate mine;
-  try {
-    mine = estimate(settings, job.model, cluster);
-  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): too many pieces, or refused later.
-  }
   // Read before the ranks meet, since none takes its memory until after.
-  AvailableMemory room = host_room(settings);
+  AvailableMemory room =
+      settings.host_memory ? AvailableMemory{*settings.host_memory, 0} : available_memory();
   if (!settings.host_memory) room.bytes += cluster.ranks_per_host * held.bytes;
+  const Room limits{settings.device == DeviceKind::cpu ? INT64_MAX : gpu_bytes, room.bytes};
+  Estimate mine = agree_on_plan(job, everyone, limits);
+  job.sums = mine.sums;
   const auto over_host = [&](std::int64_t own) {
     const std::vector<std::int64_t> all = consensus.gather("the plans for memory", own);
     std::int64_t sum = 0;
@@ -119,7 +134,7 @@ std::int64_t check_host_memory(const Job& job, Transport& everyone, const Log& l
         format_bytes(room.bytes),
         settings.host_memory ? "of zerort.host_memory" : "that it has available",
         planned > room.bytes
-            ? advise(settings, job.model, cluster, &Estimate::host_bytes, planned, room.bytes)
+            ? advise(settings, job.model, cluster, limits, &Estimate::host_bytes, planned)
             : fmt::format("moving the state takes {} for a moment; load a checkpoint "
                           "into an engine that starts with this frozen set",
                           format_bytes(need)));
@@ -136,14 +151,14 @@ std::int64_t check_host_memory(const Job& job, Transport& everyone, const Log& l
     if (refuses) throw MemoryError(shortage());
   });
   if (first_to_see(need > room.bytes)) log.warn(shortage() + ". It will swap, and be slow");
-  return mine.report.total.peak_bytes;
+  return mine;
 }
 
 std::string what_would_fit(const Settings& settings, const ModelSpec& model, Cluster cluster,
-                           std::int64_t gpu_bytes) {
-  const std::int64_t now = estimate(settings, model, cluster).peak_bytes;
-  if (now > gpu_bytes)
-    return advise(settings, model, cluster, &Estimate::peak_bytes, now, gpu_bytes);
+                           Room room) {
+  const std::int64_t now = estimate_within(room, settings, model, cluster).peak_bytes;
+  if (now > room.device_bytes)
+    return advise(settings, model, cluster, room, &Estimate::peak_bytes, now);
   return fmt::format(
       "the {} that this config plans for would fit, but for what open scopes and late gradients "
       "hold",

@@ -1,9 +1,11 @@
 #include "runtime/reports/training_log.hpp"
 
+#include <fmt/format.h>
+
 #include <bit>
 #include <cmath>
 
-#include "base/fail.hpp"
+#include "memory/ledger.hpp"
 
 namespace zerort {
 
@@ -24,6 +26,13 @@ void TrainingLog::start(const MemoryReport& memory, std::string_view reduction) 
                   name_of(settings.device), trainable, name_of(settings.dtype),
                   settings.state == StateKind::compact ? " with compact state" : "",
                   format_bytes(memory.total.current_bytes)));
+  std::vector<std::string> offloaded;
+  for (const auto& [label, bytes, peak] : memory.allocated) {
+    if (label.ends_with(kOnDisk) || label.starts_with("offloaded "))
+      offloaded.push_back(fmt::format("{} of {}", format_bytes(bytes), label));
+  }
+  if (!offloaded.empty())
+    log_.announce(LogLevel::info, fmt::format("this rank has {}", fmt::join(offloaded, ", ")));
   if (job_.groups.copies_weights()) {
     log_.announce(LogLevel::info,
                   fmt::format("each group of {} rank(s) keeps a copy of the weights",

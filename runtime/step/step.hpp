@@ -17,6 +17,7 @@ class Step {
     const Streams& streams;
     Connections& connections;
     Timeline& timeline;
+    Disk& disk;
     BatchClock& clock;
     StepFailure& failure;
     Scopes& scopes;
@@ -73,6 +74,7 @@ class Step {
   void barrier_before_update(std::string_view action);
   void update_by(const PieceVisitor& rule, double clip, std::span<const std::size_t> parameters,
                  Stream stream);
+  void confirm_update_on_disk();
   void average_in_place();
   StepResult describe(bool skipped) const;
   StepResult conclude(const StepResult& result);

@@ -41,7 +41,10 @@ void WeightGatherer::open(std::optional<std::size_t> unit, bool backward, Stream
     for (const std::size_t index : needed) fetch(bundles_[index]);
     for (const std::size_t index : prefetched_) fetch(bundles_[index]);
     for (const std::size_t index : needed) device.wait(stream, bundles_[index].ready);
-  } catch (const MemoryError&) {
+    if (unit && on_disk()) read_ahead(*previous_);
+  } catch (const CommunicationError&) {
+    throw;
+  } catch (const Error&) {
     close(unit, stream);
     throw;
   }
@@ -222,7 +225,30 @@ void WeightGatherer::fetch(Bundle& bundle) {
   fetching_ = &bundle;
   bundle.data = pool_.acquire(bundle.bytes, parts_.streams.gather);
   parts_.gathered_bytes.add(bundle.bytes);
-  gather(bundle);
+  try {
+    gather(bundle);
+  } catch (const Error&) {
+    release(bundle);
+    throw;
+  }
+}
+
+// For the scopes that followed this one last time.
+void WeightGatherer::read_ahead(ScopeId scope) {
+  constexpr int kScopes = 6;
+  std::vector<std::vector<ShardRun>> gathers;
+  const std::vector<std::size_t>& opened = unit_bundles_[scope / 2];
+  const std::vector<std::size_t>* kept = &prefetched_;
+  for (int ahead = 0; ahead < kScopes && successors_[scope]; ++ahead) {
+    scope = *successors_[scope];
+    for (const std::size_t index : unit_bundles_[scope / 2]) {
+      const bool in_outer_scope = bundles_[index].scopes > std::ranges::count(opened, index);
+      if (!in_outer_scope && std::ranges::count(*kept, index) == 0)
+        gathers.push_back(shards_in(bundles_[index]));
+    }
+    kept = &unit_bundles_[scope / 2];
+  }
+  parts_.state.expect_shards(std::move(gathers));
 }
 
 const RankGroup& WeightGatherer::ranks_of(Source source) const {
@@ -239,34 +265,54 @@ void WeightGatherer::outdate_copies(std::size_t parameter) {
   }
 }
 
-std::byte* WeightGatherer::place_of(const Bundle& bundle, const Piece& piece) const {
-  return bundle.data + positions_[piece.parameter].offset +
-         bytes_of(parts_.job.model.parameters[piece.parameter].type(), piece.offset);
-}
-
-std::vector<GatherPiece> WeightGatherer::pieces_to_copy(const Bundle& bundle, Source source) const {
-  // With none, a gather only waits until every owner has finished its update.
-  if (parts_.state.gathers_in_place()) return {};
+std::vector<ShardRun> WeightGatherer::shards_in(const Bundle& bundle) const {
   const Plan& plan = parts_.job.plan;
-  const bool from_owners = source == Source::owners;
-  std::vector<GatherPiece> pieces;
+  std::vector<ShardRun> shards;
   for (const std::size_t parameter : bundle.parameters) {
-    if (sources_[parameter] != source) continue;
     const DType type = parts_.job.model.parameters[parameter].type();
+    void* start = advance(bundle.data, DType::u8, positions_[parameter].offset);
     for (const std::size_t index : plan.pieces_of(parameter)) {
       const Piece& piece = plan.pieces()[index];
-      void* destination = place_of(bundle, piece);
-      const Encoded shard =
-          from_owners ? parts_.state.shard(index, destination, parts_.streams.gather)
-                      : parts_.state.group_shard(index, destination, parts_.streams.gather);
-      pieces.push_back({from_owners ? piece.owner : plan.copy_holder(piece), type, piece.count,
-                        destination, shard.data, shard.encoding.type});
+      const bool of_group = sources_[parameter] == Source::group;
+      shards.push_back({{index, 0, piece.count, of_group ? plan.copy_holder(piece) : piece.owner},
+                        of_group,
+                        static_cast<std::byte*>(advance(start, type, piece.offset))});
     }
+  }
+  return shards;
+}
+
+// Every rank learns of a failed read before any uses what was gathered.
+void WeightGatherer::fetch_offloaded(const Tag& tag, const std::vector<ShardRun>& shards) {
+  ModelState& state = parts_.state;
+  if (state.offload().weights == Medium::device) return;
+  if (!on_disk()) return state.fetch_shards(shards, parts_.streams.gather);
+  const Consensus consensus(parts_.connections.transport(parts_.job.groups.data));
+  if (parts_.streams.device.is_host()) {
+    // A host's ranks share the buffer, and another may still be reading what it held.
+    parts_.streams.drain();
+    consensus.share(tag, nullptr);
+  }
+  consensus.together(tag, [&] {
+    state.fetch_shards(shards, parts_.streams.gather);
+    state.disk().check();
+  });
+}
+
+std::vector<GatherPiece> WeightGatherer::pieces_to_copy(std::span<const ShardRun> shards,
+                                                        Source source) const {
+  std::vector<GatherPiece> pieces;
+  for (const ShardRun& shard : shards) {
+    if (shard.of_group != (source == Source::group)) continue;
+    const std::size_t parameter = parts_.job.plan.pieces()[shard.piece].parameter;
+    const Encoded kept = parts_.state.shard(shard);
+    pieces.push_back({shard.keeper, parts_.job.model.parameters[parameter].type(), shard.count,
+                      shard.gathered, kept.data, kept.encoding.type});
   }
   return pieces;
 }
 
-std::vector<Shards> WeightGatherer::shards_of(const Bundle& bundle, Source source) const {
+std::vector<Shards> WeightGatherer::flat_tensors_in(const Bundle& bundle, Source source) const {
   const Plan& plan = parts_.job.plan;
   const int owners_in_shard = parts_.job.groups.data.size / ranks_of(source).size;
   std::vector<Shards> wholes;
@@ -285,29 +331,29 @@ std::vector<Shards> WeightGatherer::shards_of(const Bundle& bundle, Source sourc
 void WeightGatherer::gather(Bundle& bundle) {
   // Ranks that closed their scopes in different orders would overwrite each other's weights.
   const Tag tag = fmt::format("{} to offset {}", bundle.tag, pool_.position_of(bundle.data));
+  // With none, a gather only waits until every owner has finished its update.
+  std::vector<ShardRun> shards;
+  if (!parts_.state.gathers_in_place()) shards = shards_in(bundle);
+  fetch_offloaded(tag, shards);
   for (const Source source : {Source::group, Source::owners}) {
     const auto is_from_it = [&](std::size_t parameter) { return sources_[parameter] == source; };
     if (std::ranges::none_of(bundle.parameters, is_from_it)) continue;
     parts_.connections.communicator(ranks_of(source))
-        .gather_shards(tag, pieces_to_copy(bundle, source), shards_of(bundle, source),
+        .gather_shards(tag, pieces_to_copy(shards, source), flat_tensors_in(bundle, source),
                        parts_.streams.gather);
   }
   bundle.ready = parts_.streams.device.record(parts_.streams.gather);
-  if (parts_.job.groups.copies_weights()) fill_copies(bundle);
-}
-
-void WeightGatherer::fill_copies(const Bundle& bundle) {
-  for (const std::size_t parameter : bundle.parameters) {
-    if (std::exchange(sources_[parameter], Source::group) == Source::group) continue;
-    for (const std::size_t index : parts_.job.plan.pieces_of(parameter)) {
-      parts_.state.keep_for_group(index, place_of(bundle, parts_.job.plan.pieces()[index]),
-                                  parts_.streams.gather);
-    }
-  }
+  if (!parts_.job.groups.copies_weights()) return;
+  std::erase_if(shards, [](const ShardRun& shard) { return shard.of_group; });
+  parts_.state.keep_for_group(std::move(shards), parts_.streams.gather);
+  for (const std::size_t parameter : bundle.parameters) sources_[parameter] = Source::group;
 }
 
 void WeightGatherer::free_if_idle(Bundle& bundle) {
-  if (bundle.data == nullptr || bundle.scopes > 0 || bundle.prefetched) return;
+  if (bundle.data != nullptr && bundle.scopes == 0 && !bundle.prefetched) release(bundle);
+}
+
+void WeightGatherer::release(Bundle& bundle) {
   pool_.release(std::exchange(bundle.data, nullptr), bundle.bytes, nullptr);
   parts_.gathered_bytes.add(-bundle.bytes);
 }

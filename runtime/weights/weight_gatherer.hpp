@@ -79,12 +79,16 @@ class WeightGatherer {
   void fetch(Bundle& bundle);
   const RankGroup& ranks_of(Source source) const;
   void outdate_copies(std::size_t parameter);
-  std::byte* place_of(const Bundle& bundle, const Piece& piece) const;
-  std::vector<GatherPiece> pieces_to_copy(const Bundle& bundle, Source source) const;
-  std::vector<Shards> shards_of(const Bundle& bundle, Source source) const;
+  bool on_disk() const { return parts_.state.offload().weights == Medium::disk; }
+  void read_ahead(ScopeId scope);
+  /// Every rank's, each with its giver as the keeper.
+  std::vector<ShardRun> shards_in(const Bundle& bundle) const;
+  void fetch_offloaded(const Tag& tag, const std::vector<ShardRun>& shards);
+  std::vector<GatherPiece> pieces_to_copy(std::span<const ShardRun> shards, Source source) const;
+  std::vector<Shards> flat_tensors_in(const Bundle& bundle, Source source) const;
   void gather(Bundle& bundle);
-  void fill_copies(const Bundle& bundle);
   void free_if_idle(Bundle& bundle);
+  void release(Bundle& bundle);
   void warn_if_over_limit(std::size_t unit);
 
   const Parts parts_;

@@ -27,6 +27,11 @@ void scale_values(std::span<float> values, double scale) {
 
 void WholeTensors::read(Parameter parameter, Field field, std::span<float> values) {
   const std::size_t index = agree_on_access(parameter, field, values.size(), false);
+  collect(index, field, values);
+  check_disks(index);
+}
+
+void WholeTensors::collect(std::size_t index, Field field, std::span<float> values) {
   const ParameterSpec& spec = parts_.job.model.parameters[index];
   Transport& owners = parts_.connections.transport(parts_.job.groups.data);
   const Tag tag = access_tag("read", field, spec);
@@ -64,6 +69,14 @@ void WholeTensors::write(Parameter parameter, Field field, std::span<const float
   parts_.state.write(stored_as(field), index, 0, values);
   if (field == Field::master) parts_.gatherer.refresh({&index, 1}, parts_.streams.reduce);
   parts_.streams.drain();
+  check_disks(index);
+}
+
+void WholeTensors::check_disks(std::size_t index) const {
+  if (!parts_.job.settings.zero.uses_disk()) return;
+  const Disk& disk = parts_.state.disk();
+  if (parts_.job.model.parameters[index].local()) return disk.check();
+  parts_.connections.consensus().share("the end of a read or a write", disk.failure());
 }
 
 void WholeTensors::check_access(const ParameterSpec& spec, Field field, std::size_t size,

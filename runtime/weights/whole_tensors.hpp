@@ -27,6 +27,8 @@ class WholeTensors {
   void write(Parameter parameter, Field field, std::span<const float> values);
 
  private:
+  void collect(std::size_t index, Field field, std::span<float> values);
+  void check_disks(std::size_t index) const;
   void check_access(const ParameterSpec& spec, Field field, std::size_t size, bool writing) const;
   /// Checks the call on every rank that takes part, and returns the parameter's index.
   std::size_t agree_on_access(Parameter parameter, Field field, std::size_t size, bool writing);

@@ -89,7 +89,7 @@ TEST_CASE("public configs resolve to a fixed point, unless they ask for a refuse
     CAPTURE(file.path());
     const std::string text = contents_of(file.path());
     const bool refused = std::ranges::any_of(
-        Words{"\"nvme\"", "zenflow", "itAdam"},
+        Words{"zenflow", "itAdam"},
         [&](const std::string& feature) { return text.find(feature) != std::string::npos; });
     const Finished run = check_text(text, {"--json"});
     CHECK(run.code == (refused ? 2 : 0));

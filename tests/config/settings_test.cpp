@@ -124,9 +124,12 @@ TEST_CASE("a program reads back a key's value, or its default") {
 TEST_CASE("old names of keys are honoured") {
   CHECK(read("zero_optimization: true").zero.stage == 1);
   CHECK(read("zero_optimization: 1").zero.stage == 1);
-  CHECK(read("zero_optimization: {stage: 2, cpu_offload: true}").zero.offload_optimizer);
-  CHECK(read("zero_optimization: {stage: 3, cpu_offload_param: true}").zero.offload_param);
-  CHECK_FALSE(read("zero_optimization: {stage: 2, cpu_offload_param: true}").zero.offload_param);
+  CHECK(read("zero_optimization: {stage: 2, cpu_offload: true}").zero.offload_optimizer ==
+        Medium::host);
+  CHECK(read("zero_optimization: {stage: 3, cpu_offload_param: true}").zero.offload_param ==
+        Medium::host);
+  CHECK(read("zero_optimization: {stage: 2, cpu_offload_param: true}").zero.offload_param ==
+        Medium::device);
   CHECK(read("optimizer: {params: {max_grad_norm: 3}}").gradient_clipping == 3);
   const Settings both = read("optimizer: {params: {max_grad_norm: 3}}, gradient_clipping: 2");
   CHECK(both.gradient_clipping == 2);
@@ -160,7 +163,6 @@ TEST_CASE("a feature that would change the training is refused by name") {
   const auto [key, value] = GENERATE(
       Case{"optimizer.type", "OnebitAdam"}, Case{"optimizer.params.amsgrad", "true"},
       Case{"optimizer.params.eps_inside_sqrt", "true"}, Case{"optimizer.params.lr_decay", "0.1"},
-      Case{"zero_optimization.offload_param.device", "nvme"},
       Case{"zero_optimization.zenflow", "{}"}, Case{"scheduler.params.last_batch_iteration", "5"});
   Config config = Config().set(key, value);
   const std::string error = error_of<InputError>([&] { settings_of(config); });

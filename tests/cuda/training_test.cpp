@@ -221,6 +221,20 @@ TEST_CASE("offload moves the state off the GPU") {
   CHECK(both.allocations == 0);
 }
 
+TEST_CASE("gradient sums that a GPU cannot hold go to the host, with the same bits") {
+  const Training training{2, GENERATE(1, 3), {kOffloadOptimizer}};
+  const Trained roomy = simulated(training);
+  std::int64_t on_gpu = 0;
+  for (const MemoryUse& use : roomy.memory.allocated)
+    on_gpu += use.label.starts_with("offload") ? 0 : use.current_bytes;
+  // With the loop's own buffers.
+  const Trained tight = train_on(
+      DeviceKind::cuda, simulated_backend({.memory_bytes = on_gpu + (32 << 10)}), training);
+  CHECK(bytes_under(roomy.memory, "offloaded gradient sums") == 0);
+  CHECK(bytes_under(tight.memory, "offloaded gradient sums") > 0);
+  CHECK(tight.same_bits(on_cpu({2, training.stage})));
+}
+
 TEST_CASE("a checkpoint moves between the CPU and a GPU with or without offload") {
   const Scratch scratch;
   const std::filesystem::path saved = scratch / "checkpoints";
@@ -264,9 +278,10 @@ TEST_CASE("running out of GPU memory lists what holds it and a setting that does
             "offload_optimizer.device cpu and zerort.state compact.");
   CHECK(start_and_step(12, R"({"stage": 3, "offload_optimizer": {"device": "cpu"}})") ==
         "(no error)");
-  CHECK_HAS(start_and_step(3, R"({"stage": 2})"), "so it needs more GPUs");
-  CHECK_HAS(start_and_step(8, R"({"stage": 2})", "3MiB"),
-            "MiB of the host's memory, so it needs more GPUs");
+  // The sums take 4 MiB, so here they leave the GPU too.
+  CHECK(start_and_step(3, R"({"stage": 3, "offload_optimizer": {"device": "cpu"}})") ==
+        "(no error)");
+  CHECK_HAS(start_and_step(8, R"({"stage": 2})", "3MiB"), "so it needs smaller units or more GPUs");
 }
 
 }  // namespace zerort::test

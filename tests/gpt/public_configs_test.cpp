@@ -23,6 +23,8 @@ TEST_CASE("every public config that zerort check accepts trains") {
     const auto config = zerort::Config::load(folder / name)
                             .set("train_batch_size", "2")
                             .set("tensorboard.enabled", "false")
+                            .set("zero_optimization.offload_optimizer.nvme_path", ZERORT_BIN_DIR)
+                            .set("zero_optimization.offload_param.nvme_path", ZERORT_BIN_DIR)
                             .set("train_micro_batch_size_per_gpu", "1")
                             .set("gradient_accumulation_steps", "auto");
     Run result;

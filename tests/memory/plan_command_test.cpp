@@ -121,7 +121,18 @@ TEST_CASE("plan marks the config's stage, and says which stages fit") {
   CHECK_HAS(run.out, "stage 1    *stage 2     stage 3");
   CHECK_HAS(run.out, "no          no         yes         yes");
   CHECK_HAS(run_plan({"--parameters", "7B", "--ranks", "2", "--memory", "8GiB"}).out,
-            "--set zerort.state=compact");
+            "with zero_optimization's stage 3 and offload_optimizer.device cpu");
+}
+
+TEST_CASE("plan gives the space and the traffic on disk") {
+  const std::string optimizer =
+      R"(zero_optimization.offload_optimizer={"device": "nvme", "nvme_path": "/nvme"})";
+  const Finished run = run_plan({"--parameters", "1B", "--ranks", "2", "--set", optimizer});
+  // Of a rank's 500 million, a whole master and two moments go each way: 12 bytes.
+  CHECK_HAS(run.out,
+            "  space                                  -     5.6 GiB     5.6 GiB     5.6 GiB");
+  CHECK_HAS(run.out,
+            "  read in a step                         -     5.6 GiB     5.6 GiB     5.6 GiB");
 }
 
 TEST_CASE("plan refuses what is not a count or a size, and names it") {

@@ -46,7 +46,8 @@ void step_with(Rig& rig, const std::vector<std::size_t>& tensors, float gradient
 
 std::int64_t state_bytes(const Engine& engine) {
   return bytes_under(engine.memory(), "moments") +
-         bytes_under(engine.memory(), "offloaded moments");
+         bytes_under(engine.memory(), "offloaded moments") +
+         bytes_under(engine.memory(), "moments on disk");
 }
 
 /// Runs `work(i)` for each element, as a caller's kernel would.

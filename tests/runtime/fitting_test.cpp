@@ -35,7 +35,24 @@ TEST_CASE("a plan beyond zerort.host_memory is refused, with a stage that does f
   }
   CHECK(start(2, "20MiB")[1] == "(no error)");
   CHECK_HAS(start(3, "10 MB")[1], "with zerort.state compact");
-  CHECK_HAS(start(2, "9 MB")[1], "so it needs more hosts");
+  CHECK_HAS(start(2, "1 MB")[1], "so it needs smaller units or more hosts");
+}
+
+TEST_CASE("what would fit goes from the stage to compact state to disk", "[cpu]") {
+  // A billion parameters take 16.1 GB at stage 2, and 9.1 with compact state. Their weights take 2.
+  Model model;
+  for (int i = 0; i < 100; ++i)
+    model.add_unit(std::to_string(i)).add(std::to_string(i), {10'000'000});
+  const auto advice = [&](const char* limit) {
+    const Config config = config_for(1, 2, {kAdam, {"zerort.host_memory", limit}});
+    return on_ranks(2, [&](World& world) {
+      return error_of<MemoryError>([&] { start_engine(world, config, model); });
+    })[0];
+  };
+  CHECK(advice("17GB").ends_with("with zero_optimization's stage 2"));
+  CHECK(advice("10GB").ends_with("stage 2 and zerort.state compact"));
+  CHECK(advice("3GB").ends_with("stage 3 and offload_optimizer.device nvme"));
+  CHECK(advice("1GB").ends_with("offload_optimizer.device nvme and offload_param.device nvme"));
 }
 
 TEST_CASE("a plan beyond the host is left to the caller's own allocator", "[cpu]") {
@@ -114,7 +131,10 @@ TEST_CASE("only the rank that initialises a large tensor holds it whole") {
 
 TEST_CASE("plan_memory gives the engine's own report, offloaded bytes included") {
   Config config = config_for(3, 2, {kAdam});
-  if (test_device() != "cpu") config.set("zerort.device", "cuda");
+  if (!test_device().starts_with("cpu")) config.set("zerort.device", "cuda");
+  if (test_device().ends_with("disk")) {
+    for (const auto& [key, value] : {kOptimizerOnDisk, kWeightsOnDisk}) config.set(key, value);
+  }
   if (test_device().ends_with("offload")) {
     config.set("zero_optimization.offload_optimizer.device", "cpu");
     config.set("zero_optimization.offload_param.device", "cpu");

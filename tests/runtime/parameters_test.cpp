@@ -93,7 +93,8 @@ TEST_CASE("a frozen parameter keeps its values, and costs only its weights") {
                  {{"frozen", {kElements}, "unit", {.init = filled_with(1.5), .frozen = true}},
                   {"w", {3}}});
          const MemoryReport report = rig.engine.memory();
-         const std::int64_t held = report.total.current_bytes - bytes_under(report, "inboxes");
+         const std::int64_t held = report.total.current_bytes - bytes_under(report, "inboxes") -
+                                   bytes_under(report, "offload buffers");
          rig.give(1, 1);
          rig.engine.step();
          return std::pair(held, std::vector{rig.read(0), rig.weights(0), rig.read(1)});

@@ -30,21 +30,28 @@ Config config_for(int stage, int micro_batches, const Keys& keys) {
 }
 
 Engine start_engine(const World& world, const Config& config, const Model& model,
-                    EngineOptions options) {
+                    EngineOptions options, Medium sums) {
   if (!options.log) options.log = [](LogLevel, std::string_view) {};
   const std::string_view device = test_device();
-  if (device == "cpu") return Runtime::start(world, config, model, std::move(options));
+  Config chosen = config;
+  const auto asks_for_disk = [&](const Keys::value_type& block) {
+    return config.get(block.first + ".device") == "nvme";
+  };
+  if (device.find('-') != std::string_view::npos && !asks_for_disk(kOptimizerOnDisk) &&
+      !asks_for_disk(kWeightsOnDisk)) {
+    const bool on_disk = device.ends_with("disk");
+    for (const auto& [block, disk] : {kOptimizerOnDisk, kWeightsOnDisk})
+      chosen.set(block, on_disk ? disk : R"({"device": "cpu"})");
+    if (on_disk && config.stage() > 0) sums = Medium::disk;
+  }
+  if (device.starts_with("cpu"))
+    return Runtime::start(world, chosen, model, std::move(options), make_backend, sums);
 
   options.device = DeviceKind::cuda;
-  Config chosen = config;
-  if (device.ends_with("offload")) {
-    chosen.set("zero_optimization.offload_optimizer.device", "cpu");
-    chosen.set("zero_optimization.offload_param.device", "cpu");
-  }
   static std::atomic<std::uint64_t> engines = 0;
   return Runtime::start(
       world, chosen, model, std::move(options),
-      simulated_backend({.seed = ++engines, .peer_memory = device == "simulated"}));
+      simulated_backend({.seed = ++engines, .peer_memory = !device.ends_with("offload")}), sums);
 }
 
 void put(Engine& engine, const View& view, const Floats& values) {
@@ -75,10 +82,10 @@ std::function<void(std::span<float>)> filled_with(float value) {
 }
 
 Rig::Rig(const World& world, const Config& config, const std::vector<Tensor>& tensors,
-         EngineOptions options)
+         EngineOptions options, Medium sums)
     : tensors_(tensors),
       type_(config.dtype()),
-      engine(start_engine(world, config, declare(), std::move(options))) {}
+      engine(start_engine(world, config, declare(), std::move(options), sums)) {}
 
 Model Rig::declare() {
   Model model;

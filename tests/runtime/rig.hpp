@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/settings.hpp"
 #include "tests/support/check.hpp"
 #include "tests/support/memory_report.hpp"
 #include "zerort/zerort.hpp"
@@ -20,7 +21,8 @@ using Floats = std::vector<float>;
 using Keys = std::vector<std::pair<std::string, std::string>>;
 
 /// What engines run on, from ZERORT_TEST_DEVICE: cpu, simulated (a GPU), or simulated-offload,
-/// whose ranks also do without each other's memory.
+/// whose ranks also do without each other's memory. cpu-disk and simulated-disk keep all that they
+/// can in files. A config that asks for nvme itself is left as it is.
 std::string_view test_device();
 
 /// BF16, plain SGD at rate 1, no clipping, and at stage 3 nothing kept gathered; then `keys`.
@@ -33,9 +35,16 @@ inline Keys::value_type bucket(std::int64_t elements) {
   return {"zero_optimization.reduce_bucket_size", std::to_string(elements)};
 }
 
-/// With a silent log, unless the options have a sink.
+/// In the build's folder, since /tmp may be in memory.
+inline const Keys::value_type kOptimizerOnDisk{"zero_optimization.offload_optimizer",
+                                               R"({"device": "nvme", "nvme_path": ")" ZERORT_BIN_DIR
+                                               R"("})"};
+inline const Keys::value_type kWeightsOnDisk{"zero_optimization.offload_param",
+                                             kOptimizerOnDisk.second};
+
+/// With a silent log, unless the options have a sink. The sums go to `sums` even if they would fit.
 Engine start_engine(const World& world, const Config& config, const Model& model,
-                    EngineOptions options = {});
+                    EngineOptions options = {}, Medium sums = Medium::device);
 /// Rounds `values` into a view of the engine's device.
 void put(Engine& engine, const View& view, const Floats& values);
 Floats get(Engine& engine, const ConstView& view);
@@ -52,7 +61,7 @@ std::function<void(std::span<float>)> filled_with(float value);
 class Rig {
  public:
   Rig(const World& world, const Config& config, const std::vector<Tensor>& tensors,
-      EngineOptions options = {});
+      EngineOptions options = {}, Medium sums = Medium::device);
 
   /// Through a loan.
   void give(std::size_t tensor, const Floats& values);

@@ -1,0 +1,121 @@
+"""Times steps whose state is on disk, beside fio and DeepSpeed's NVMe offload on the same disk.
+
+python3 bench/peers/disk.py FOLDER [--cases 1B 3B] [--deepspeed]
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from compare import CONFIG, HERE, PLAIN, RANKS, Peer, run_peer
+
+FIO_SECONDS = 5
+FIO_FILE = "4G"
+
+
+@dataclass
+class Case:
+    layers: int
+    width: int
+    stage: int
+    blocks: tuple[str, ...]
+    host_memory: str | None = None
+
+
+OPTIMIZER = ("offload_optimizer",)
+BOTH = (*OPTIMIZER, "offload_param")
+CASES = {
+    "124M": Case(12, 768, 3, BOTH),
+    "1B": Case(24, 1792, 2, OPTIMIZER),
+    "3B": Case(37, 2560, 3, BOTH, "3GiB"),
+}
+
+
+def fio_speed(folder: Path) -> float:
+    """Bytes a second, half read and half written: the better of mixing them and taking turns."""
+
+    def run(pattern: str, *flags: str) -> float:
+        command = ["fio", "--name=disk", f"--directory={folder}", f"--rw={pattern}", *flags]
+        command += ["--direct=1", "--ioengine=io_uring", "--bs=1M", "--iodepth=16"]
+        command += [f"--size={FIO_FILE}", f"--numjobs={RANKS}", "--group_reporting"]
+        job = json.loads(subprocess.check_output([*command, "--output-format=json"]))["jobs"][0]
+        return float(job["read"]["bw_bytes"] + job["write"]["bw_bytes"])
+
+    run("write")  # A file's first writes are slower, and the engine's first step is not timed.
+    timed = ("--time_based", f"--runtime={FIO_SECONDS}")
+    in_turn = 2 / (1 / run("read", *timed) + 1 / run("write", *timed))
+    return max(in_turn, run("rw", *timed, "--unlink=1"))
+
+
+def write_config(case: Case, folder: Path) -> Path:
+    config = json.loads(CONFIG.read_text()) | {"gradient_accumulation_steps": 1}
+    offload = {block: {"device": "nvme", "nvme_path": str(folder)} for block in case.blocks}
+    config["zero_optimization"] = {"stage": case.stage, **offload}
+    if case.host_memory:
+        config["zerort"] = {"host_memory": case.host_memory}
+    file = folder / "config.json"
+    file.write_text(json.dumps(config))
+    return file
+
+
+def run_zerort(case: Case, config: Path, options: argparse.Namespace) -> str:
+    command = [options.bin / "zerort", "launch", "-n", str(RANKS), options.bin / "bench_step"]
+    command += [f"--config={config}", f"--layers={case.layers}", f"--width={case.width}"]
+    command += [f"--steps={options.steps}"]
+    job = subprocess.run(command, env=PLAIN, capture_output=True, text=True, check=False)
+    if job.returncode != 0:
+        sys.exit(f"bench_step failed:\n{job.stderr}")
+    return job.stdout
+
+
+def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
+    case = CASES[name]
+    config = write_config(case, folder)
+    before = fio_speed(folder)
+    output = run_zerort(case, config, options)
+    after = fio_speed(folder)
+
+    def figure(pattern: str) -> float:
+        return float(re.findall(pattern, output)[0])
+
+    seconds = figure(r"step +([\d.]+) s")
+    speed = figure(r"disk +([\d.]+) GB") * 1e9 / seconds
+    mebibytes = max(figure(r"all ranks +(\d+) MiB"), figure(r"(\d+) MiB the engines"))
+    print(f"== {name}, with {' and '.join(case.blocks)} on disk\n{output}", end="")
+    print(
+        f"in all     {mebibytes * 2**20 / figure(r'([0-9.]+) M par') / 1e6:.2f} bytes a parameter"
+    )
+    print(
+        f"speed      {speed / 1e9:.2f} GB/s, {2 * speed / (before + after):.0%} of fio's", end=" "
+    )
+    print(f"({before / 1e9:.2f} GB/s before, {after / 1e9:.2f} after)", flush=True)
+    if options.deepspeed and case.stage == 3 and not case.host_memory:
+        sizes = argparse.Namespace(**vars(options), layers=case.layers, width=case.width)
+        peer = run_peer(Peer("DeepSpeed", "deepspeed", 3), int(5e7), "default", sizes, config)
+        print(
+            f"DeepSpeed  {peer.seconds:.2f} s, {peer.seconds / seconds:.1f} times as long", end=""
+        )
+        print(f", in {peer.mebibytes:.0f} MiB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("folder", type=Path, help="on the disk to measure, with 50 GB free for 3B")
+    add("--cases", nargs="+", choices=CASES, default=list(CASES))
+    add("--steps", type=int, default=4, help="the first is not timed")
+    add("--bin", type=Path, default=HERE.parent.parent / "build" / "bin")
+    add("--deepspeed", action="store_true", help="run it on 124M; it needs libaio-dev")
+    options = parser.parse_args()
+    for name in options.cases:
+        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+            measure(name, Path(folder).resolve(), options)
+
+
+if __name__ == "__main__":
+    main()
