@@ -27,15 +27,10 @@ def world() -> _core.World:
 
 
 def _join() -> _core.World:
-    if dist.is_initialized():
-        store = dist.distributed_c10d._get_default_store()
-        return _join_through(store, dist.get_rank(), dist.get_world_size())
-    if dist.is_torchelastic_launched():
-        return _join_through(*next(dist.rendezvous("env://")))
-    return _core.World.from_environment()
-
-
-def _join_through(store: dist.Store, rank: int, size: int) -> _core.World:
+    if not dist.is_initialized():
+        return _core.World.from_environment()
+    store = dist.distributed_c10d._get_default_store()
+    rank, size = dist.get_rank(), dist.get_world_size()
     rounds = itertools.count()
 
     def all_gather(mine: bytes) -> bytes:
