@@ -87,11 +87,10 @@ class Init:
         mem_efficient_linear: bool = True,
         **others: Any,
     ) -> None:
+        """`remote_device` and `pin_memory` are left to the engine's `offload_param`."""
         self._enabled = enabled
         if not enabled:
             return
-        if remote_device == "nvme":
-            raise Unsupported("zero.Init(remote_device='nvme')")
         for name, value in others.items():
             if value not in (None, False):
                 raise Unsupported(f"zero.Init({name}=...)")
