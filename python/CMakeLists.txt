@@ -10,9 +10,8 @@ zerort_set_options(zerort_python)
 set_target_properties(zerort_python PROPERTIES OUTPUT_NAME _core)
 set_target_properties(nanobind-static PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_compile_definitions(zerort_python PRIVATE ZERORT_VERSION="${PROJECT_VERSION}")
-# The engine is linked in, so that the extension is one file, but only its public headers are seen.
-target_include_directories(zerort_python PRIVATE ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(zerort_python PRIVATE $<LINK_ONLY:zerort_internal>)
+# The engine is linked in, so that the extension is one file.
+target_link_libraries(zerort_python PRIVATE zerort_internal)
 target_link_options(zerort_python PRIVATE "LINKER:--exclude-libs,ALL")
 
 set(only_on_request COMPONENT python EXCLUDE_FROM_ALL)

@@ -1,8 +1,9 @@
-// zerort._core: the public C++ API under its own names. _core.pyi has the signatures.
+// zerort._core: the C++ API under its own names. _core.pyi has the signatures.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -13,6 +14,7 @@
 
 #include "arrays.hpp"
 #include "calls.hpp"
+#include "internals.hpp"
 
 namespace zerort::python {
 namespace {
@@ -88,7 +90,15 @@ void bind_values(nb::module_& core) {
       .def("stage", &Config::stage)
       .def("dtype", &Config::dtype)
       .def("on_gpu", [](const Config& config) { return config.device() == DeviceKind::cuda; })
-      .def("tensor_parallel_size", &Config::tensor_parallel_size);
+      .def("tensor_parallel_size", &Config::tensor_parallel_size)
+      .def("batch_sizes", &batch_sizes);
+  nb::class_<CheckpointSummary>(core, "CheckpointSummary")
+      .def_static("read", &summarize_checkpoint)
+      .def_ro("path", &CheckpointSummary::path)
+      .def_ro("progress", &CheckpointSummary::progress)
+      .def_ro("samples", &CheckpointSummary::samples)
+      .def_prop_ro("shared",
+                   [](const CheckpointSummary& self) { return bytes_of(self.shared_bytes); });
 }
 
 World join_by_callback(int rank, int size, const std::function<nb::bytes(nb::bytes)>& all_gather) {
@@ -239,7 +249,13 @@ void bind_state(nb::class_<PyEngine>& engine) {
       .def("unfreeze", &Engine::unfreeze, kUnlocked)
       .def("progress", &Engine::progress, kUnlocked)
       .def("set_progress", &Engine::set_progress, kUnlocked)
-      .def("set_updates", &Engine::set_updates, kUnlocked);
+      .def("set_updates", &Engine::set_updates, kUnlocked)
+      .def(
+          "restore_loss_scale",
+          [](PyEngine& self, double scale, std::int64_t clean_steps, std::int64_t hysteresis) {
+            restore_loss_scale(self, scale, clean_steps, hysteresis);
+          },
+          kUnlocked);
 }
 
 Contents contents_of(bool only_trained) {

@@ -1,6 +1,8 @@
 """Reads and writes torch.save's format, without running any code that a file names."""
 
+import ctypes
 import io
+import mmap
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,9 @@ from ._core import InputError
 
 #: Numbers, strings and times, but no type that can hold a Python object.
 _NUMPY_TYPE_CODES = "?bBhHiIlLqQefdFDSUMm"
+#: Unlike MADV_DONTNEED it never loses values, whatever memory a pickle has put a tensor in.
+_MADV_PAGEOUT = 21
+_libc = ctypes.CDLL(None)
 
 
 class Inert:
@@ -67,6 +72,14 @@ def load_without_code(source: Path | bytes, *, strict: bool = False) -> Any:
             "trust a class, give it to torch.serialization.add_safe_globals()"
         )
     return loaded
+
+
+def drop_pages(tensor: torch.Tensor) -> None:
+    """Gives back the memory that reading a mapped file's tensor took. It can still be read."""
+    storage = tensor.untyped_storage()
+    before = storage.data_ptr() % mmap.PAGESIZE
+    start, length = storage.data_ptr() - before, storage.nbytes() + before
+    _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)
 
 
 def loadable_bytes(state: object, *, strict: bool = False) -> bytes:

@@ -1,9 +1,9 @@
 """Converts a checkpoint that DeepSpeed wrote into one that zerort's programs resume from."""
 
 import argparse
-import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -39,23 +39,35 @@ def _skeleton(saved: SavedRun) -> nn.Module:
     return root
 
 
-def convert(source: Path, destination: Path) -> None:
-    folder = source if is_deepspeeds(source) else checkpoints.find(source, None)
-    if folder is None or not is_deepspeeds(folder):
-        raise InputError(f"{source} holds no checkpoint that DeepSpeed wrote")
-    saved = SavedRun(folder)
+def _config(saved: SavedRun) -> dict[str, Any]:
     theirs = saved.model["ds_config"]
     per_step = saved.model["global_samples"] // max(1, saved.model["global_steps"])
     micro = theirs.get("train_micro_batch_size_per_gpu")
     if not isinstance(micro, int):
         steps = theirs.get("gradient_accumulation_steps", 1)
         micro = max(1, per_step // (steps * saved.model["dp_world_size"]))
-    config = config_from(
-        {"train_micro_batch_size_per_gpu": micro, "zero_optimization": {"stage": 2}}
-    )
-    optimizer = theirs.get("optimizer") or optimizer_with(list(saved.moments))
-    config.set("optimizer", json.dumps(optimizer))
-    attached = Attachment(_skeleton(saved), config, on_gpu=False, dtype=torch.float32)
+    return {
+        "train_micro_batch_size_per_gpu": micro,
+        "optimizer": theirs.get("optimizer") or optimizer_with(list(saved.moments)),
+        "fp16": {"enabled": saved.loss_scale is not None},
+        "zero_optimization": {
+            "stage": 3,
+            "stage3_param_persistence_threshold": 0,
+            "stage3_prefetch_bucket_size": 0,
+        },
+    }
+
+
+def convert(source: Path, destination: Path) -> None:
+    folder = source if is_deepspeeds(source) else checkpoints.find(source, None)
+    if folder is None or not is_deepspeeds(folder):
+        raise InputError(f"{source} holds no checkpoint that DeepSpeed wrote")
+    saved = SavedRun(folder)
+    skeleton = _skeleton(saved)
+    config = config_from(_config(saved))
+    # With every module a unit, no weight stays gathered.
+    units = [each for each in skeleton.modules() if each._parameters]
+    attached = Attachment(skeleton, config, on_gpu=False, dtype=torch.float32, units=units)
     checkpoints.load(attached, folder, strict=False, with_optimizer=True, with_counts=True)
     attached.engine.save(destination, b"", 0, False)
     if world().rank() == 0:

@@ -1,6 +1,5 @@
 """Checkpoints in DeepSpeed's folders. A tag holds zerort's files, or those that DeepSpeed wrote."""
 
-import json
 import os
 import warnings
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from .._attachment import Attachment
-from .._core import Field, InputError, Progress
+from .._core import CheckpointSummary, Field, InputError, Progress
 from .._pickles import load_without_code, loadable_bytes
 from .._world import together, world
 from .moments import moments_of
@@ -101,42 +100,25 @@ def load(
         return LoopState(saved.client_states(), saved.model.get("lr_scheduler"), groups)
 
     with together(f"reading {folder}"):
-        checkpoint, manifest, state = _open(folder)
+        summary = CheckpointSummary.read(folder)
+        state = _loop_state(summary)
     if with_optimizer:
-        attached.engine.load_checkpoint(checkpoint)
+        attached.engine.load_checkpoint(summary.path)
     else:
-        attached.engine.load_weights(checkpoint, strict)
+        attached.engine.load_weights(summary.path, strict)
         if with_counts:
-            _set_counts(attached, *(manifest[key] for key in ("steps", "skipped_steps", "samples")))
+            counts = summary.progress
+            _set_counts(attached, counts.steps, counts.skipped_steps, summary.samples or 0)
     attached.weights_changed()
     return state
 
 
-def _open(folder: Path) -> tuple[Path, dict[str, Any], LoopState]:
-    """The tag's newest checkpoint, its manifest and its state, as docs/checkpoints.md lays them out.
-
-    The engine gives a checkpoint's bytes only after it has loaded the optimizer too.
-    """
+def _loop_state(summary: CheckpointSummary) -> LoopState:
     try:
-        manifests = {
-            file.parent: json.loads(file.read_bytes())
-            for file in sorted(folder.glob("step-*/manifest.json"))
-            if file.parent.suffix != ".partial"
-        }
-        abandoned = {old for each in manifests.values() for old in each.get("abandons", ())}
-        current = [path for path, each in manifests.items() if each["checksum"] not in abandoned]
-        if not current:
-            raise InputError(f"there is no complete checkpoint in {folder}")
-        newest = max(current, key=lambda path: manifests[path]["steps"])
-        with (newest / "rank-00000.safetensors").open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            first, end = header["bytes/shared"]["data_offsets"]
-            file.seek(first, os.SEEK_CUR)
-            saved = load_without_code(file.read(end - first))
-        state = LoopState(**saved | {"clients": list(map(load_without_code, saved["clients"]))})
-    except (OSError, KeyError, TypeError, ValueError, OverflowError, MemoryError) as error:
-        raise InputError(f"{folder} is not as save_checkpoint() writes it: {error!r}") from error
-    return newest, manifests[newest], state
+        saved = load_without_code(summary.shared)
+        return LoopState(**saved | {"clients": list(map(load_without_code, saved["clients"]))})
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{summary.path} is not from save_checkpoint(): {error!r}") from error
 
 
 def _set_counts(attached: Attachment, steps: int, skipped: int, samples: int) -> None:
@@ -177,5 +159,5 @@ def _restore(attached: Attachment, saved: SavedRun, with_optimizer: bool) -> Non
     for name, buffer in attached.module.named_buffers():
         if saved.shape(name) is not None:
             buffer.copy_(saved.values(name))
-    if with_optimizer and saved.loss_scale != attached.engine.loss_scale() and world().rank() == 0:
-        warnings.warn(f"the loss scale starts from the config's, and not {saved.loss_scale}")
+    if with_optimizer and saved.loss_scale:
+        attached.engine.restore_loss_scale(*saved.loss_scale)

@@ -63,22 +63,14 @@ def initialize(
 
 
 def _batch_sizes(config: Config, ranks: int) -> tuple[int, int]:
-    """The micro-batch size and the accumulation steps. Any two of the keys give the third.
-
-    The C++ engine never sees these values, and unlike DeepSpeed it would take an uneven batch.
-    """
-    keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-    total, micro, steps = (int(config.get(key) or 0) for key in keys)
-    if not total and not micro:
-        raise InputError(f"the config needs {keys[0]} or {keys[1]}")
-    steps = steps or (total // (micro * ranks) if total and micro else 1)
-    micro = micro or total // (steps * ranks)
-    if not micro * steps or total not in (0, micro * steps * ranks):
+    """The micro-batch size and the accumulation steps. DeepSpeed's loops have no idle ranks."""
+    size, count = config.batch_sizes(ranks)
+    if count % ranks:
         raise InputError(
-            f"{keys[0]} is {total}, which is not {keys[1]} ({micro}) x {keys[2]} ({steps}) x "
-            f"{ranks} ranks"
+            f"train_batch_size is {size * count}; it must be train_micro_batch_size_per_gpu x "
+            f"gradient_accumulation_steps x {ranks} ranks"
         )
-    return micro, steps
+    return size, count // ranks
 
 
 class DeepSpeedEngine(nn.Module):
@@ -97,15 +89,9 @@ class DeepSpeedEngine(nn.Module):
         self.global_rank, self.world_size = world().rank(), world().size()
         self.local_rank = get_local_rank()
         self.micro_steps = 0
-        self._micro_batch_size, self._accumulation = _batch_sizes(config, self.world_size)
         self._boundary: bool | None = None
         self._grad_norm: float | None = None
         self._config = config
-        config.set("train_batch_size", "null")
-        config.set("gradient_accumulation_steps", "1")
-        config.set(
-            "train_micro_batch_size_per_gpu", str(self._micro_batch_size * self._accumulation)
-        )
 
         if client is not None and not isinstance(client, torch.optim.Optimizer):
             client = client(model.parameters() if parameters is None else parameters)
@@ -113,6 +99,13 @@ class DeepSpeedEngine(nn.Module):
             config.set("optimizer", describe_rule(client))
         if lr_scheduler is not None:
             config.set("scheduler", "null")
+        self._micro_batch_size, self._accumulation = _batch_sizes(config, self.world_size)
+        config.set("train_batch_size", "null")
+        config.set("gradient_accumulation_steps", "1")
+        config.set(
+            "train_micro_batch_size_per_gpu", str(self._micro_batch_size * self._accumulation)
+        )
+
         self.optimizer = None
         if client is not None or self.config.get("optimizer"):
             chosen = model.parameters() if parameters is None else parameters

@@ -1,14 +1,15 @@
 """Reads the checkpoints that DeepSpeed writes at stages 1 to 3, a tensor at a time."""
 
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._core import Field, InputError
-from .._pickles import load_without_code
+from .._pickles import drop_pages, load_without_code
 from .moments import MOMENTS
 
 #: The keys of a model file that are not the program's.
@@ -39,12 +40,33 @@ class _Place:
     shape: torch.Size
 
 
+class LossScale(NamedTuple):
+    scale: float
+    #: Towards the next doubling.
+    clean_steps: int
+    hysteresis: int
+
+
+def _dynamic_scale(scaler: Any) -> LossScale | None:
+    if not hasattr(scaler, "cur_iter"):
+        return None
+    # DeepSpeed's window opens after the first clean step.
+    clean = max(0, scaler.cur_iter - scaler.last_overflow_iter - 2)
+    found = LossScale(
+        float(scaler.cur_scale), int(clean % scaler.scale_window), int(scaler.cur_hysteresis)
+    )
+    if not 0 < found.scale < math.inf or min(found) < 0:
+        raise ValueError(f"it has {found}")
+    return found
+
+
 class SavedRun:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._last_read: list[torch.Tensor] = []
         try:
             self._open()
-        except (KeyError, IndexError, TypeError, ValueError) as error:
+        except (LookupError, AttributeError, ArithmeticError, TypeError, ValueError) as error:
             raise InputError(f"{folder} is not laid out as DeepSpeed 0.20's: {error!r}") from error
 
     def _refuse(self, variant: str) -> InputError:
@@ -78,7 +100,7 @@ class SavedRun:
         masters = "fp32_flat_groups" if self._stage3 else "single_partition_of_fp32_groups"
         self._masters = [state[masters] for state in states]
         self._states = [state[inner]["state"] for state in states]
-        self.loss_scale = getattr(states[0].get("loss_scaler"), "cur_scale", 1)
+        self.loss_scale = _dynamic_scale(states[0].get("loss_scaler"))
         self._find_places(states[0].get("param_alignment_paddings"))
 
         keys: set[str] = next(iter(self._states[0].values()), {}).keys() - {"step"}
@@ -139,6 +161,7 @@ class SavedRun:
             slices = [model["frozen_param_fragments"][name] for model in self._models]
             return self._join(slices, _Place(0, 0, self._frozen_shapes()[name]))
         found: torch.Tensor = self.model["module"][name]
+        self._turn_to([found])
         return found
 
     def moment(self, name: str, key: str) -> torch.Tensor:
@@ -152,7 +175,14 @@ class SavedRun:
         applied = self.model["global_steps"] - self.model["skipped_steps"]
         return int(state.get("step", self.groups[name].get("step", applied)))
 
+    def _turn_to(self, tensors: list[torch.Tensor]) -> None:
+        """Only what is being read stays in memory."""
+        for tensor in self._last_read:
+            drop_pages(tensor)
+        self._last_read = tensors
+
     def _join(self, vectors: list[torch.Tensor], place: _Place) -> torch.Tensor:
+        self._turn_to(vectors)
         first, count = place.first, place.shape.numel()
         parts = []
         for vector in vectors:

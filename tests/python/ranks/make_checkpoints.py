@@ -3,9 +3,11 @@
     torchrun --nproc-per-node 2 bench/on_deepspeed.py tests/python/ranks/make_checkpoints.py OUT
 
 Beside each, expected.safetensors has the live engine's whole tensors, and its weights and rates
-two steps later.
+two steps later. loss-scale/expected.json has the scales that follow in each of FUTURES.
 """
 
+import json
+import math
 import sys
 from pathlib import Path
 
@@ -24,6 +26,9 @@ CASES = {
     "stage3": ({"stage": 3, "stage3_param_persistence_threshold": 6}, BF16),
     "stage3-sub-groups": ({"stage": 3, "sub_group_size": 10}, {}),
 }
+SCALING = {"fp16": {"enabled": True, "initial_scale_power": 6, "loss_scale_window": 4}}
+#: A letter for each step: it overflows, or is clean.
+PAST, FUTURES = "OOcc", ("Oc", "cccc")
 
 
 class Model(torch.nn.Module):
@@ -46,7 +51,7 @@ class Model(torch.nn.Module):
 
 
 def start(case, seed=0):
-    zero, precision = CASES[case]
+    zero, precision = ({"stage": 2}, SCALING) if case == "loss-scale" else CASES[case]
     torch.manual_seed(seed)
     model = Model()
     trained = [each for each in model.parameters() if each.requires_grad]
@@ -70,6 +75,16 @@ def go_on(engine, steps=2):
     for _ in range(2 * steps):
         engine.backward(engine(torch.randint(7, (4,))))
         engine.step()
+
+
+def scales_after(engine, steps):
+    scales = []
+    for step in steps:
+        for _ in range(2):
+            engine.backward(engine(torch.arange(4)) * (math.inf if step == "O" else 1))
+            engine.step()
+        scales.append(engine.optimizer.loss_scale)
+    return scales
 
 
 def weights(model, prefix):
@@ -98,10 +113,23 @@ def write(case, folder):
     expected |= weights(model, "later") | {"later_lr": torch.tensor(engine.get_lr())}
     if engine.global_rank == 0:
         save_file(expected, folder / "expected.safetensors")
-        for script in folder.glob("*.py"):  # DeepSpeed copies its own code there.
-            script.unlink()
+
+
+def write_loss_scale(folder):
+    expected = {}
+    for future in FUTURES:
+        _, engine = start("loss-scale")
+        scales_after(engine, PAST)
+        engine.save_checkpoint(str(folder))
+        expected[future] = scales_after(engine, future)
+    if engine.global_rank == 0:
+        (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
 if __name__ == "__main__":
+    out = Path(sys.argv[1])
     for case in CASES:
-        write(case, Path(sys.argv[1]) / case)
+        write(case, out / case)
+    write_loss_scale(out / "loss-scale")
+    for script in out.glob("*/*.py"):  # DeepSpeed copies its own code there.
+        script.unlink(missing_ok=True)

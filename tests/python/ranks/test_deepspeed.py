@@ -1,6 +1,7 @@
 import argparse
 import importlib.metadata
 import json
+import re
 import shutil
 import sys
 from collections import deque
@@ -20,9 +21,10 @@ from deepspeed.utils import (
     safe_set_full_grad,
 )
 from deepspeed.zero import GatheredParameters, Init
-from make_checkpoints import CASES, Model, go_on, start
+from make_checkpoints import CASES, FUTURES, Model, go_on, scales_after, start
 from networks import ADAMW, Network, Reference, config, seeded
 from safetensors.torch import load_file
+from zerort.convert import convert
 
 SAVED = Path(__file__).parents[2] / "data" / "deepspeed-python"
 RANK, RANKS = dist.get_rank(), dist.get_world_size()
@@ -207,7 +209,7 @@ def test_zero_init_spreads_rank_0s_values_over_the_ranks():
         if isinstance(module, torch.nn.LayerNorm):
             torch.nn.init.constant_(module.weight, 0.5)
 
-    with Init(config_dict_or_path=config(3)):
+    with Init(config_dict_or_path=config(3), remote_device="nvme"):
         module = seeded(Network, seed=RANK).apply(fill)
     reference = Reference(seeded(Network).apply(fill))
     assert (module.last.weight.numel(), module.last.weight.ds_numel) == (0, 24 * 24)
@@ -263,6 +265,13 @@ def test_a_config_file_a_data_loader_and_a_saved_model(folder):
     dist.barrier()
 
 
+@pytest.mark.parametrize("micro, steps", [(3, None), (None, 2), (3, 2)])
+def test_any_two_batch_keys_give_the_third(micro, steps):
+    settings = config(2, steps, train_batch_size=6 * RANKS, train_micro_batch_size_per_gpu=micro)
+    engine, *_ = deepspeed.initialize(model=Network(), config=settings)
+    assert (engine.train_micro_batch_size_per_gpu(), engine.gradient_accumulation_steps()) == (3, 2)
+
+
 def test_patching_too_late_is_refused(monkeypatch):
     monkeypatch.delitem(sys.modules, "deepspeed")
     monkeypatch.setitem(sys.modules, "accelerate", object())
@@ -287,8 +296,9 @@ def test_what_is_not_supported_is_named():
         start_with(torch.optim.RMSprop)
     with pytest.raises(zerort.InputError, match="amsgrad"):
         start_with(torch.optim.AdamW, amsgrad=True)
-    with pytest.raises(zerort.InputError, match="train_batch_size is 7"):
-        deepspeed.initialize(model=Network(), config=config(2, train_batch_size=7))
+    for steps in (2, None):
+        with pytest.raises(zerort.InputError, match="train_batch_size is 7"):
+            deepspeed.initialize(model=Network(), config=config(2, steps, train_batch_size=7))
     client, (engine, optimizer, *_) = start_with(torch.optim.AdamW, **ADAMW)
     for each in (client, optimizer):
         with pytest.raises(zerort.InputError, match="the engine makes the updates"):
@@ -309,7 +319,7 @@ def test_what_is_not_supported_is_named():
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_deepspeeds_checkpoints_load_and_go_on_as_in_deepspeed(case, recwarn):
+def test_deepspeeds_checkpoints_load_and_go_on_as_in_deepspeed(case):
     expected = load_file(SAVED / case / "expected.safetensors")
     model, engine = start(case, seed=1)
     assert engine.load_checkpoint(SAVED / case)[1]["epoch"] == 11
@@ -332,6 +342,14 @@ def test_deepspeeds_checkpoints_load_and_go_on_as_in_deepspeed(case, recwarn):
             torch.testing.assert_close(
                 values(each), expected[f"later/{name}"], atol=tolerance, rtol=0
             )
+
+
+@pytest.mark.parametrize("future", FUTURES)
+def test_the_loss_scale_goes_on_as_in_deepspeed(future):
+    saved = SAVED / "loss-scale"
+    _, engine = start("loss-scale")
+    engine.load_checkpoint(saved)
+    assert scales_after(engine, future) == json.loads((saved / "expected.json").read_text())[future]
 
 
 class Trap:
@@ -385,8 +403,6 @@ def test_a_refused_checkpoint_changes_nothing(folder, change, message):
 
 
 def test_a_converted_checkpoint_is_zerorts_own(folder):
-    from zerort.convert import convert
-
     convert(SAVED / "stage3", folder)
     expected = load_file(SAVED / "stage3" / "expected.safetensors")
     model = Model()
@@ -397,3 +413,29 @@ def test_a_converted_checkpoint_is_zerorts_own(folder):
         assert torch.equal(
             trainer.read(model.head.weight, field), expected[f"{key}/embedding.weight"]
         )
+
+
+def test_a_converted_checkpoint_has_the_loss_scale(folder):
+    convert(SAVED / "loss-scale", folder)
+    manifest = json.loads((folder / "step-00000004" / "manifest.json").read_text())
+    # From 64: one overflow spent the hysteresis, and the next halved it.
+    assert manifest["loss_scale"] == {"scale": 32, "clean_steps": 1, "hysteresis": 1}
+    dist.barrier()
+
+
+def test_the_pages_of_a_mapped_tensor_are_given_back(folder):
+    from zerort._pickles import drop_pages, load_without_code
+
+    def resident_mebibytes():
+        status = Path("/proc/self/status").read_text()
+        return sum(int(kb) for kb in re.findall(r"Rss(?:File|Shmem):\s+(\d+)", status)) / 1024
+
+    file = folder / f"{RANK}.pt"
+    torch.save(torch.ones(8 << 20), file)
+    mapped = load_without_code(file)
+    assert mapped.sum() == 8 << 20
+    before = resident_mebibytes()
+    drop_pages(mapped)
+    assert before - resident_mebibytes() > 24
+    assert mapped.sum() == 8 << 20
+    dist.barrier()
