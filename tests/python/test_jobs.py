@@ -59,6 +59,23 @@ if engine.global_rank == 2:
     assert job.stderr.count("stands in for DeepSpeed in this job") == 1
 
 
+def test_a_trainer_joins_torchruns_ranks_before_pytorch_does(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("""
+import torch, zerort
+module = torch.nn.Linear(1, 1, bias=False)
+trainer = zerort.Trainer(module, {"train_micro_batch_size_per_gpu": 1})
+torch.distributed.init_process_group("gloo")
+trainer.backward(module(torch.tensor([3.0 + trainer.rank])).sum())
+norm = trainer.step().grad_norm
+if torch.distributed.get_rank() == 1:
+    print(trainer.rank, norm)
+torch.distributed.destroy_process_group()
+""")
+    job = torchrun(2, script)
+    assert job.stdout == "1 3.5\n", job.stderr
+
+
 def test_ctrl_c_ends_a_wait_for_a_rank_that_is_stuck():
     program = """
 import os, signal, sys, threading, torch, zerort

@@ -287,6 +287,13 @@ def test_integer_weights_and_batch_norm(folder):
     assert exported["1.codes"].flatten().tolist() == list(range(16))
     assert exported["1.mask"].tolist() == [[True, False, True, True]]
     assert exported["0.num_batches_tracked"] == 1
+    fresh = [nn.Sequential(nn.BatchNorm1d(4), Quantized()) for _ in range(2)]
+    for each in fresh:
+        each[1].mask.logical_not_()
+    fresh[0].load_state_dict(exported)
+    zerort.Trainer(fresh[1], config(2), weights=folder / "model.safetensors")
+    for each in fresh:
+        torch.testing.assert_close(each[1].mask, module[1].mask)
     torch.distributed.barrier()
 
 
