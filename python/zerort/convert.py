@@ -14,7 +14,7 @@ from ._deepspeed import checkpoints
 from ._deepspeed.moments import optimizer_with
 from ._deepspeed.reader import SavedRun, is_deepspeeds
 from ._interop import config_from
-from ._world import world
+from ._world import together, world
 
 
 def _skeleton(saved: SavedRun) -> nn.Module:
@@ -39,13 +39,24 @@ def _skeleton(saved: SavedRun) -> nn.Module:
     return root
 
 
-def _config(saved: SavedRun) -> dict[str, Any]:
+def _host_memory(units: list[nn.Module]) -> str:
+    """Room for the engine's buffers, so that even its gradient sums go to the disk.
+
+    It plans for some tiles, three copies of a unit, and a byte for every 32 parameters.
+    """
+    sizes = [sum(each.nbytes for each in unit.parameters(recurse=False)) for unit in units]
+    per_rank = 256 + (4 * max(sizes, default=0) + sum(sizes) // 64) // 2**20
+    return f"{per_rank * world().size()}MiB"
+
+
+def _config(saved: SavedRun, units: list[nn.Module], scratch: Path) -> dict[str, Any]:
     theirs = saved.model["ds_config"]
     per_step = saved.model["global_samples"] // max(1, saved.model["global_steps"])
     micro = theirs.get("train_micro_batch_size_per_gpu")
     if not isinstance(micro, int):
         steps = theirs.get("gradient_accumulation_steps", 1)
         micro = max(1, per_step // (steps * saved.model["dp_world_size"]))
+    on_disk = {"device": "nvme", "nvme_path": str(scratch)}
     return {
         "train_micro_batch_size_per_gpu": micro,
         "optimizer": theirs.get("optimizer") or optimizer_with(list(saved.moments)),
@@ -54,7 +65,10 @@ def _config(saved: SavedRun) -> dict[str, Any]:
             "stage": 3,
             "stage3_param_persistence_threshold": 0,
             "stage3_prefetch_bucket_size": 0,
+            "offload_optimizer": on_disk,
+            "offload_param": on_disk,
         },
+        "zerort": {"host_memory": _host_memory(units)},
     }
 
 
@@ -64,9 +78,11 @@ def convert(source: Path, destination: Path) -> None:
         raise InputError(f"{source} holds no checkpoint that DeepSpeed wrote")
     saved = SavedRun(folder)
     skeleton = _skeleton(saved)
-    config = config_from(_config(saved))
     # With every module a unit, no weight stays gathered.
     units = [each for each in skeleton.modules() if each._parameters]
+    with together(f"making {destination}"):
+        destination.mkdir(parents=True, exist_ok=True)
+    config = config_from(_config(saved, units, destination))
     attached = Attachment(skeleton, config, on_gpu=False, dtype=torch.float32, units=units)
     checkpoints.load(attached, folder, strict=False, with_optimizer=True, with_counts=True)
     attached.engine.save(destination, b"", 0, False)
@@ -81,7 +97,7 @@ def main() -> None:
     options = parser.parse_args()
     try:
         convert(options.source, options.destination)
-    except Error as error:
+    except (Error, OSError) as error:
         sys.exit(f"zerort.convert: {error}")
 
 

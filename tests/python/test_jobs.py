@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import torch
 import zerort
 
 HERE = Path(__file__).parent
@@ -74,6 +76,57 @@ torch.distributed.destroy_process_group()
 """)
     job = torchrun(2, script)
     assert job.stdout == "1 3.5\n", job.stderr
+
+
+def write_deepspeeds_checkpoint(folder, layers, width):
+    """Of stage 2 on one rank. The masters and both moments are one vector, to save time."""
+    shapes = {f"layers.{i}.weight": torch.Size([width]) for i in range(layers)}
+    model = {"module": dict.fromkeys(shapes), "param_shapes": [shapes], "ds_config": {}}
+    model |= {"buffer_names": [], "shared_params": {}, "dp_world_size": 1, "mp_world_size": 1}
+    model |= {"global_steps": 1, "global_samples": 1, "skipped_steps": 0}
+    torch.save(model, folder / "mp_rank_00_model_states.pt")
+    flat = torch.ones(layers * width)
+    adam = {"state": {0: {"exp_avg": flat, "exp_avg_sq": flat}}, "param_groups": [{"params": [0]}]}
+    state = {"single_partition_of_fp32_groups": [flat], "base_optimizer_state": adam}
+    file = folder / "zero_pp_rank_0_mp_rank_00_optim_states.pt"
+    torch.save({"optimizer_state_dict": state}, file)
+
+
+def test_the_converter_takes_less_memory_than_the_models_weights(tmp_path):
+    layers, width = 64, 1 << 20
+    write_deepspeeds_checkpoint(tmp_path, layers, width)
+    program = """
+import resource, sys, torch
+from pathlib import Path
+from zerort.convert import convert
+
+folder = Path(sys.argv[1])
+shapes = {f"layers.{i}.weight": torch.Size([1 << 20]) for i in range(80)}
+flat = torch.from_file(str(folder / "zeros"), shared=True, size=80 << 20)
+model = {"module": dict.fromkeys(shapes), "param_shapes": [shapes], "ds_config": {}}
+model |= {"buffer_names": [], "shared_params": {}, "dp_world_size": 1, "mp_world_size": 1}
+model |= {"global_steps": 1, "global_samples": 1, "skipped_steps": 0}
+adam = {"state": {0: {"exp_avg": flat, "exp_avg_sq": flat}}, "param_groups": [{"params": [0]}]}
+state = {"single_partition_of_fp32_groups": [flat], "base_optimizer_state": adam}
+torch.save(model, folder / "mp_rank_00_model_states.pt")
+torch.save({"optimizer_state_dict": state}, folder / "zero_pp_rank_0_mp_rank_00_optim_states.pt")
+"""
+    program = """
+import re, sys
+from pathlib import Path
+from zerort.convert import convert
+
+def peak():
+    return int(re.search(r"VmHWM:\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+before = peak()
+convert(Path(sys.argv[1]), Path(sys.argv[1], "converted"))
+print(peak() - before)
+"""
+    job = run(sys.executable, "-c", program, tmp_path)
+    shutil.rmtree(tmp_path)
+    assert job.returncode == 0, job.stderr
+    assert int(job.stdout.split()[-1]) < 4 * layers * width
 
 
 def test_ctrl_c_ends_a_wait_for_a_rank_that_is_stuck():
