@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 tidy() {
   sed -n 's/^ *"file": "\(.*\.\(cpp\|cxx\)\)",\?$/\1/p' build/compile_commands.json |
     sort -u | grep -E "$1" |
-    xargs -r -P "$(nproc)" -n 1 clang-tidy-19 -p build --quiet --config-file=.clang-tidy \
+    xargs -r -P "$(nproc)" -n 1 clang-tidy-22 -p build --quiet --config-file=.clang-tidy \
       --header-filter="^$PWD/" --extra-arg=-Wno-everything 2> >(grep -v ' generated\.$' >&2)
 }
 

@@ -68,8 +68,8 @@ SETTINGS = {
 }
 
 
-def model_flags(options: argparse.Namespace) -> list[str]:
-    return [f"--config={CONFIG}", f"--layers={options.layers}", f"--width={options.width}"]
+def model_flags(options: argparse.Namespace, config: Path = CONFIG) -> list[str]:
+    return [f"--config={config}", f"--layers={options.layers}", f"--width={options.width}"]
 
 
 def start_zerort(program: str, stage: int, options: argparse.Namespace) -> subprocess.Popen[str]:
@@ -96,10 +96,17 @@ def zerort_mebibytes(stage: int, options: argparse.Namespace) -> float:
     return mebibytes
 
 
-def run_peer(peer: Peer, bucket: int, setting: str, options: argparse.Namespace) -> Measure:
+def run_peer(
+    peer: Peer, bucket: int, setting: str, options: argparse.Namespace, config: Path = CONFIG
+) -> Measure:
     reader, writer = os.pipe()
     with tempfile.TemporaryDirectory() as name, open(reader) as pipe, ThreadPoolExecutor() as pool:
-        command = [sys.executable, str(HERE / "peer.py"), peer.library, *model_flags(options)]
+        command = [
+            sys.executable,
+            str(HERE / "peer.py"),
+            peer.library,
+            *model_flags(options, config),
+        ]
         command += [f"--stage={peer.stage}", f"--bucket={bucket}", f"--steps={options.steps}"]
         command += [f"--folder={name}"]
         ranks = [

@@ -43,7 +43,10 @@ def fio_speed(folder: Path) -> float:
         command = ["fio", "--name=disk", f"--directory={folder}", f"--rw={pattern}", *flags]
         command += ["--direct=1", "--ioengine=io_uring", "--bs=1M", "--iodepth=16"]
         command += [f"--size={FIO_FILE}", f"--numjobs={RANKS}", "--group_reporting"]
-        job = json.loads(subprocess.check_output([*command, "--output-format=json"]))["jobs"][0]
+        # The engine's buffers are on huge pages, which can double a virtual disk's speed.
+        huge_pages = PLAIN | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        report = subprocess.check_output([*command, "--output-format=json"], env=huge_pages)
+        job = json.loads(report)["jobs"][0]
         return float(job["read"]["bw_bytes"] + job["write"]["bw_bytes"])
 
     run("write")  # A file's first writes are slower, and the engine's first step is not timed.

@@ -80,6 +80,24 @@ def resume_trainer(options: argparse.Namespace, folder: Path) -> None:
     compare_losses(theirs["losses"][3:], ours["losses"][3:])
 
 
+def offload_trainer(options: argparse.Namespace, folder: Path) -> None:
+    """In FP32, since few CPUs have FP16 arithmetic."""
+    config = json.loads(options.config.read_text()) | {"fp16": {"enabled": False}}
+    flags = {"model": options.model, "text": options.text, "steps": 5, "save_at": 0}
+    flags |= {"batch": config["train_micro_batch_size_per_gpu"], "accumulation": 1}
+    runs = {}
+    for device in ("none", "nvme"):
+        for block in ("offload_optimizer", "offload_param"):
+            config["zero_optimization"][block] |= {"device": device, "nvme_path": str(folder)}
+        file = folder / "config.json"
+        file.write_text(json.dumps(config))
+        run = runs[device] = run_trainer("zerort", "default", 2, folder, config=file, **flags)
+        figures = f"{median(run['seconds'][1:]):.2f} s a step in {run['mebibytes']:,.0f} MiB"
+        print(f"{device}: {figures}; losses {run['losses']}; masters {run['masters'][:16]}")
+    if runs["none"]["masters"] != runs["nvme"]["masters"]:
+        sys.exit("The masters differ.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -89,15 +107,22 @@ def main() -> None:
     add("--steps", type=int, default=3, help="timed in each run; the best counts")
     add("--layers", type=int, default=12)
     add("--width", type=int, default=768)
-    for name, purpose in (("trainer", "fine-tunes"), ("resume", "goes on from DeepSpeed's files")):
+    purposes = {
+        "trainer": ("fine-tunes", time_trainer),
+        "resume": ("goes on from DeepSpeed's files", resume_trainer),
+        "disk": ("fine-tunes in memory and on TMPDIR's disk, on zerort alone", offload_trainer),
+    }
+    for name, (purpose, _) in purposes.items():
         add = commands.add_parser(name, help=f"a Trainer script {purpose}").add_argument
         add("text", type=Path, help="a file of text to train on")
         add("--model", default="HuggingFaceTB/SmolLM2-135M")
+        if name == "disk":
+            add("config", type=Path, help="one that offloads the optimizer and the weights")
     options = parser.parse_args()
     if options.command == "step":
         return time_steps(options)
     with tempfile.TemporaryDirectory() as folder:
-        (time_trainer if options.command == "trainer" else resume_trainer)(options, Path(folder))
+        purposes[options.command][1](options, Path(folder))
 
 
 if __name__ == "__main__":

@@ -109,17 +109,20 @@ def on_deepspeed(
 ) -> Step:
     import deepspeed
 
-    zero = {"stage": stage, "reduce_bucket_size": size}
+    zero = config["zero_optimization"] | {"stage": stage, "reduce_bucket_size": size}
     if stage == 3:
         zero |= {"stage3_prefetch_bucket_size": size, "sub_group_size": size}
         zero |= {"zero_hpz_partition_size": group or 1}
     else:
         zero |= {"allgather_bucket_size": size}
     network = Network(make_units(shapes, torch.bfloat16))
-    settings = {key: value for key, value in config.items() if key != "optimizer"}
+    # Under offload, DeepSpeed makes its own optimizer for the CPU from the config.
+    own = "offload_optimizer" in zero
+    settings = {key: value for key, value in config.items() if key != "optimizer" or own}
     engine, *_ = deepspeed.initialize(
         model=network,
-        optimizer=fused_adamw(network, config),
+        optimizer=None if own else fused_adamw(network, config),
+        model_parameters=network.parameters() if own else None,
         config=settings | {"zero_optimization": zero},
     )
 

@@ -1,6 +1,7 @@
 """An ordinary Trainer script, which from_python.py runs on DeepSpeed and on zerort."""
 
 import argparse
+import hashlib
 import json
 import os
 import time
@@ -53,6 +54,15 @@ class Stopwatch(TrainerCallback):  # type: ignore[misc, unused-ignore]
                 say("done")
 
 
+def digest_of_masters(model: torch.nn.Module) -> str:
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        digest.update(safe_get_full_fp32_param(parameter).numpy())
+    return digest.hexdigest()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
@@ -61,11 +71,12 @@ def main() -> None:
     for name in ("--steps", "--batch", "--accumulation", "--save-at"):
         parser.add_argument(name, type=int, required=True)
     parser.add_argument("--resume")
+    parser.add_argument("--config", help="a DeepSpeed config in place of its own")
     options = parser.parse_args()
 
     arguments = TrainingArguments(
         output_dir=str(options.folder),
-        deepspeed=CONFIG,
+        deepspeed=options.config or CONFIG,
         max_steps=options.steps,
         per_device_train_batch_size=options.batch,
         gradient_accumulation_steps=options.accumulation,
@@ -85,9 +96,10 @@ def main() -> None:
     stopwatch = Stopwatch()
     trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[stopwatch])
     trainer.train(resume_from_checkpoint=options.resume)
+    masters = digest_of_masters(model)
     if trainer.is_world_process_zero():
         losses = [row["loss"] for row in trainer.state.log_history if "loss" in row]
-        figures = {"losses": losses, "seconds": stopwatch.seconds}
+        figures = {"losses": losses, "seconds": stopwatch.seconds, "masters": masters}
         (options.folder / "figures.json").write_text(json.dumps(figures))
 
 
