@@ -86,13 +86,13 @@ Traffic reduction_traffic(const Settings& settings, Topology topology, std::int6
     return bytes_in_shares(copies, type, topology, elements);
   };
   const DType wire = method.wire.value_or(method.terms);
-  if (method.algorithm == ReductionAlgorithm::ordered)
-    return direct_traffic(wire, topology, elements);
   if (method.algorithm == ReductionAlgorithm::hierarchical) {
     return {shares(topology.ranks - topology.hosts, method.terms),
             shares(topology.hosts - 1, method.wire.value_or(DType::f32))};
   }
-  return ring_traffic(wire, topology, elements);
+  const bool by_nccl =
+      method.algorithm == ReductionAlgorithm::native && settings.device != DeviceKind::cpu;
+  return (by_nccl ? ring_traffic : direct_traffic)(wire, topology, elements);
 }
 
 // A ring leaves each host at one of its ranks.

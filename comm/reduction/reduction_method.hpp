@@ -47,7 +47,7 @@ struct Traffic {
   std::int64_t between_hosts = 0;
 };
 
-/// Of reducing `elements` once. The library's own algorithm is taken to be a ring.
+/// Of reducing `elements` once. NCCL is taken to use a ring, and the CPU's network to be libfabric.
 Traffic reduction_traffic(const Settings& settings, Topology topology, std::int64_t elements);
 /// Of sending each other rank its equal part of `elements`.
 Traffic direct_traffic(DType type, Topology topology, std::int64_t elements);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <set>
 #include <vector>
 
@@ -164,9 +165,11 @@ void check_traffic(const World& world, const Mode& mode, int stage, Topology top
   const std::int64_t before = sent();
   run.accumulate(gradient_of, false);
   const std::int64_t measured = sent() - before;
-  const std::int64_t planned =
-      reduction_traffic(settings_of(config), topology, sizes[0]).between_hosts * world.size() *
-      (stage >= 2 ? kRounds : 1);
+  Settings settings = settings_of(config);
+  // What MPI's own sum sends is counted as NCCL's ring is.
+  if (std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr) settings.device = DeviceKind::cuda;
+  const std::int64_t planned = reduction_traffic(settings, topology, sizes[0]).between_hosts *
+                               world.size() * (stage >= 2 ? kRounds : 1);
   // The rest is the norm's 71 integers, and this test's own one.
   const std::int64_t rest = 8 * 72 * (world.size() + topology.hosts);
   expect(measured >= planned - world.size() && measured <= planned + rest,
