@@ -72,6 +72,8 @@ struct LaunchArguments {
   std::optional<int> host_number;
   std::optional<std::string> master_address;
   std::optional<int> master_port;
+  /// The meeting turns away ranks that have another.
+  std::optional<std::string> job_name;
 };
 
 /// Runs `command` as this host's processes of a job. Returns the exit status of the first to fail

@@ -53,8 +53,11 @@ Position position_of_host(const LaunchArguments& arguments) {
   }
   host.size = arguments.hosts.value_or(host.size);
   host.rank = arguments.host_number.value_or(host.rank);
+  if (arguments.master_address) check_host("--master-addr", *arguments.master_address);
   host.meeting = {arguments.master_address.value_or(host.meeting.host),
                   arguments.master_port.value_or(host.meeting.port)};
+  host.meeting = chosen_meeting().value_or(host.meeting);
+  host.job = arguments.job_name.value_or(host.job);
   if (host.rank >= host.size) fail("--node-rank is {}, but --nnodes is {}", host.rank, host.size);
   if (host.size > 1 && host.meeting.host.empty()) {
     fail("--nnodes is {}, so --master-addr must name host 0", host.size);
@@ -133,7 +136,7 @@ class Processes {
     setenv(kRankVariable, std::to_string(job_rank(rank)).c_str(), 1);
     setenv(kSizeVariable, std::to_string(host_.size * segment_->members()).c_str(), 1);
     if (host_.size > 1) {
-      setenv(kMeetingVariable, host_.meeting.text().c_str(), 0);
+      setenv(kMeetingVariable, host_.meeting.text().c_str(), 1);
       setenv(kJobVariable, host_.job.c_str(), 1);
     }
     setenv(kSegmentVariable, address_.c_str(), 1);

@@ -33,7 +33,8 @@ std::vector<std::string> take_program(std::vector<std::string>& words) {
   while (word != words.end() && word->starts_with('-') && *word != "--") {
     const bool takes_value = *word == "-n" || (word->starts_with("--") && *word != "--help" &&
                                                word->find('=') == std::string::npos);
-    if (++word != words.end() && takes_value) ++word;
+    // An unknown flag may have no value, and must not hide the next one.
+    if (++word != words.end() && takes_value && !word->starts_with('-')) ++word;
   }
   std::vector<std::string> program(word + (word != words.end() && *word == "--"), words.end());
   words.erase(word, words.end());
@@ -62,6 +63,8 @@ void add_launch(CLI::App& app, const std::vector<std::string>& program, int& sta
       .add_option("--master-port,--master_port", arguments->master_port,
                   "A free port there; by default 29500")
       ->check(CLI::Range(1, 65535));
+  command.add_option("--rdzv-id,--rdzv_id", arguments->job_name,
+                     "The job's name, which keeps out other jobs' ranks");
   command.callback([arguments, &program, &status] {
     if (program.empty()) fail("no program to launch: zerort launch -n N PROGRAM [ARG...]");
     status = launch(*arguments, program);

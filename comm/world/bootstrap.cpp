@@ -19,7 +19,7 @@ namespace zerort {
 namespace {
 
 /// The last number changes with what ranks send each other.
-constexpr const char* kMeetingVersion = ZERORT_VERSION " (protocol 1)";
+constexpr const char* kMeetingVersion = ZERORT_VERSION " (protocol 2)";
 
 Seconds joining_timeout() {
   const std::optional<int> seconds = number_in("ZERORT_MEETING_TIMEOUT");
@@ -29,16 +29,15 @@ Seconds joining_timeout() {
 
 World join_hosts(const Rendezvous& rendezvous, const std::string& ip_address) {
   if (!rendezvous.first_on_another_host()) return WorldState::wrap(rendezvous.join_host());
-  return WorldState::wrap(NetworkTransport::join(libfabric_network(rendezvous, ip_address),
-                                                 rendezvous, joining_timeout()));
+  return WorldState::wrap(NetworkTransport::join(
+      libfabric_network(rendezvous, ip_address), rendezvous, joining_timeout(),
+      " (ZERORT_MEETING_TIMEOUT); see to any firewall between the hosts, and to ZERORT_INTERFACE"));
 }
 
 MeetingTerms meeting_terms(const Position& position) {
   MeetingTerms terms{position.meeting,        position.at_store, position.job,
                      text_in("ZERORT_TOKEN"), joining_timeout(), kMeetingVersion};
-  if (const std::string chosen = text_in(kMeetingVariable); !chosen.empty()) {
-    const std::optional<HostPort> place = HostPort::parse(chosen);
-    if (!place) fail("the environment has {}={}; it must be HOST:PORT", kMeetingVariable, chosen);
+  if (const std::optional<HostPort> place = chosen_meeting()) {
     terms.place = *place;
     terms.at_store = false;
   }
@@ -126,6 +125,12 @@ World World::from_environment() {
   if (const std::optional<Position> task = position_by_slurm()) return join_at(*task);
   if (const int size = number_in("WORLD_SIZE").value_or(1); size > 1) {
     fail<CommunicationError>("WORLD_SIZE is {}, but RANK is not set", size);
+  }
+  // Each rank would train alone, and overwrite the others' files.
+  const std::string rank = text_in("RANK");
+  if (!number_in("WORLD_SIZE") && !rank.empty() && rank != "-1" &&
+      !text_in("MASTER_ADDR").empty()) {
+    fail<CommunicationError>("RANK and MASTER_ADDR are set, but WORLD_SIZE is not");
   }
   return join_at({});
 }

@@ -1,9 +1,11 @@
 #include "comm/world/environment.hpp"
 
+#include <algorithm>
 #include <charconv>
 #include <cstdlib>
 
 #include "base/fail.hpp"
+#include "comm/world/launch_variables.hpp"
 
 namespace zerort {
 namespace {
@@ -18,6 +20,7 @@ Position rank_and_size_in(const char* rank_variable, const char* size_variable) 
 
 HostPort master_or(HostPort place) {
   if (std::string host = text_in("MASTER_ADDR"); !host.empty()) place.host = std::move(host);
+  if (!chosen_meeting()) check_host("MASTER_ADDR", place.host);
   place.port = number_in("MASTER_PORT").value_or(place.port);
   if (place.port < 1 || place.port > UINT16_MAX) {
     fail("MASTER_PORT is {}; it must be from 1 to {}", place.port, UINT16_MAX);
@@ -42,6 +45,24 @@ std::optional<int> number_in(const char* variable) {
     fail("the environment has {}={}; it must be a whole number", variable, text);
   }
   return value;
+}
+
+std::optional<HostPort> chosen_meeting() {
+  const std::string text = text_in(kMeetingVariable);
+  if (text.empty()) return std::nullopt;
+  std::optional<HostPort> place = HostPort::parse(text);
+  if (!place || text.find('/') != std::string::npos) {
+    fail("the environment has {}={}; it must be HOST:PORT", kMeetingVariable, text);
+  }
+  return place;
+}
+
+void check_host(std::string_view setting, std::string_view host) {
+  // An IPv6 address has two colons or more.
+  if (std::ranges::count(host, ':') == 1 || host.find_first_of("/[") != std::string_view::npos) {
+    fail("{} is {}; it must be a host's name or address alone, with no port or brackets", setting,
+         host);
+  }
 }
 
 std::optional<Position> position_by_variables() {

@@ -27,6 +27,11 @@ struct Position {
 std::string text_in(const char* variable);
 std::optional<int> number_in(const char* variable);
 
+/// From ZERORT_MEETING.
+std::optional<HostPort> chosen_meeting();
+/// Refuses HOST:PORT and URLs, which would be looked up in vain until the meeting's deadline.
+void check_host(std::string_view setting, std::string_view host);
+
 /// From RANK and WORLD_SIZE, as torchrun, `deepspeed` and Kubernetes operators set them.
 std::optional<Position> position_by_variables();
 /// If srun has started this as one of several tasks.

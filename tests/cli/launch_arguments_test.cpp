@@ -30,6 +30,20 @@ TEST_CASE("launch numbers a host's ranks by torchrun's flags, and names what the
   CHECK_HAS(on_second_host({"--nnodes", "3", "--master-addr", "head"}).err, "--node-rank must say");
   CHECK_HAS(on_second_host({"--nnodes", "3", "--node-rank", "1"}).err, "--master-addr must name");
   CHECK_HAS(on_second_host({"--node-rank", "1"}).err, "--node-rank is 1, but --nnodes is 1");
+  CHECK_HAS(on_second_host({"--master-addr", "head:1"}).err, "--master-addr is head:1; it must be");
+  CHECK_HAS(on_second_host({"--standalone", "--nnodes", "1"}).err, "not expected: --standalone");
+}
+
+TEST_CASE("launch takes its meeting from ZERORT_MEETING, unless that is empty") {
+  const auto meeting = [](const std::string& chosen, Words flags) {
+    flags.insert(flags.end(), {"--nnodes=2", "--node-rank=1", "printenv", "ZERORT_MEETING"});
+    Words command = launched(1, flags);
+    command.insert(command.begin(), {"env", "ZERORT_MEETING=" + chosen});
+    return run_to_end(command).out;
+  };
+  CHECK(meeting("other:7", {}) == "other:7\n");
+  CHECK(meeting("other:7", {"--master-addr", "head"}) == "other:7\n");
+  CHECK(meeting("", {"--master-addr", "head"}) == "head:29500\n");
 }
 
 }  // namespace zerort::test

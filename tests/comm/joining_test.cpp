@@ -36,6 +36,9 @@ TEST_CASE("ranks that cannot be reached are an error, not a job of one") {
   CHECK_HAS(
       check_fails({"env", "WORLD_SIZE=4", "RANK=4", ZERORT_COMM_RANKS, "environment", "hosts"}),
       "RANK is 4, but WORLD_SIZE is 4");
+  CHECK_HAS(check_fails({"env", "RANK=0", "MASTER_ADDR=127.0.0.1", ZERORT_COMM_RANKS, "environment",
+                         "hosts"}),
+            "but WORLD_SIZE is not");
   CHECK_HAS(check_fails({"env", "PMI_SIZE=two", ZERORT_COMM_RANKS, "environment", "hosts"}),
             "PMI_SIZE=two");
 }

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "base/fail.hpp"
 #include "comm/transports/libfabric/port.hpp"
 
 namespace zerort {
@@ -52,7 +53,7 @@ class LibfabricNetwork final : public Network,
  public:
   LibfabricNetwork(int rank, const std::string& ip_address) : rank_(rank), port_(ip_address) {}
 
-  LibfabricPort::Name name() const { return port_.name(); }
+  const LibfabricPort& port() const { return port_; }
   void add_peers(const std::vector<LibfabricPort::Name>& names) {
     for (const LibfabricPort::Name& name : names) peers_.push_back({port_.insert(name)});
     listen(kProbeTag, 0);
@@ -288,7 +289,14 @@ std::shared_ptr<Network> libfabric_network(const Rendezvous& rendezvous,
   LibfabricPort::Name name{};
   rendezvous.together([&] {
     network = std::make_shared<LibfabricNetwork>(rendezvous.rank(), ip_address);
-    name = network->name();
+    name = network->port().name();
+    const std::optional<int> far = rendezvous.first_beyond_loopback();
+    if (far && network->port().is_on_loopback()) {
+      fail(
+          "libfabric would use the loopback, where rank {} cannot reach it; name another interface "
+          "in {}",
+          *far, kInterfaceVariable);
+    }
   });
   const std::vector<LibfabricPort::Name> names = rendezvous.gather(name);
   rendezvous.together([&] { network->add_peers(names); });

@@ -49,6 +49,7 @@ std::string ip_address_of(const fi_info& offer) {
 
 fi_info* choose_offer(fi_info* offers, const std::string& ip_address) {
   const char* interface = std::getenv(kInterfaceVariable);
+  if (interface != nullptr && *interface == '\0') interface = nullptr;
   std::set<std::string> interfaces;
   fi_info* first = nullptr;
   for (fi_info* offer = offers; offer != nullptr; offer = offer->next) {
@@ -95,7 +96,18 @@ LibfabricPort::LibfabricPort(const std::string& ip_address) {
        [&](auto made) { return fi_endpoint(domain_.get(), chosen_, made, nullptr); });
   library_.check(fi_ep_bind(endpoint(), &addresses_->fid, 0), "fi_ep_bind");
   library_.check(fi_ep_bind(endpoint(), &completions_->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
-  library_.check(fi_enable(endpoint()), "fi_enable");
+  const int code = fi_enable(endpoint());
+  if (code == -FI_EADDRINUSE) {
+    fail<CommunicationError>(
+        "libfabric finds no free port; FI_TCP_PORT_LOW_RANGE and FI_TCP_PORT_HIGH_RANGE must leave "
+        "one for each rank of a host");
+  }
+  library_.check(code, "fi_enable");
+}
+
+bool LibfabricPort::is_on_loopback() const {
+  const std::string address = ip_address_of(*chosen_);
+  return address.starts_with("127.") || address == "::1";
 }
 
 LibfabricPort::Name LibfabricPort::name() const {

@@ -25,6 +25,7 @@ class LibfabricPort {
   /// On libfabric's first provider. Of its interfaces, the one with `ip_address` is preferred.
   explicit LibfabricPort(const std::string& ip_address);
 
+  bool is_on_loopback() const;
   Name name() const;
   fi_addr_t insert(const Name& peer) const;
   fid_ep* endpoint() const { return endpoint_.get(); }

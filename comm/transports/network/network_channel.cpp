@@ -114,6 +114,11 @@ void NetworkChannel::look_for_trouble(Transfers& transfers, Seconds waited) cons
     throw CommunicationError(lost_in(*tag_, group_.endpoint->suspect(loss->rank), loss->reason));
   }
   if (waited < timeout) return;
+  if (connecting_advice && !transfers.awaited().empty()) {
+    fail<CommunicationError>("the network did not connect rank {} to rank {} within {:g} s{}",
+                             group_.rank, *transfers.awaited().begin(), timeout.count(),
+                             *connecting_advice);
+  }
   std::vector<Suspect> late;
   for (const int rank : transfers.awaited()) late.push_back(group_.endpoint->suspect(rank));
   if (late.empty()) {

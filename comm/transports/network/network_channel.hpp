@@ -59,6 +59,8 @@ class NetworkChannel {
   Seconds time_waiting() const { return Seconds(seconds_waiting_.load()); }
 
   Seconds timeout = kDefaultTimeout;
+  /// Set while the ranks first connect, when a silent one is out of reach rather than late.
+  std::optional<std::string> connecting_advice;
 
  private:
   /// What a rank is about to do.

@@ -41,7 +41,8 @@ std::vector<Load> loads_of(std::span<const ReducePiece> pieces, const Round& rou
 }  // namespace
 
 std::shared_ptr<Transport> NetworkTransport::join(std::shared_ptr<Network> network,
-                                                  const Rendezvous& rendezvous, Seconds timeout) {
+                                                  const Rendezvous& rendezvous, Seconds timeout,
+                                                  std::string advice) {
   const auto endpoint = std::make_shared<Endpoint>(std::move(network), rendezvous.rank(),
                                                    std::ssize(rendezvous.hosts()));
   NetworkGroup group{endpoint, rendezvous.rank(), rendezvous.gather(endpoint->new_address()),
@@ -49,7 +50,9 @@ std::shared_ptr<Transport> NetworkTransport::join(std::shared_ptr<Network> netwo
   auto transport = make_process_local<NetworkTransport>(std::move(group), rendezvous.join_host());
   transport->set_timeout(timeout);
   // This connects every pair, so that a notice can later go out without waiting.
+  transport->channel_.connecting_advice = std::move(advice);
   transport->barrier("the start of the job");
+  transport->channel_.connecting_advice.reset();
   transport->set_timeout(kDefaultTimeout);
   return transport;
 }

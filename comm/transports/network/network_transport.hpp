@@ -18,10 +18,12 @@ namespace zerort {
 /// processor works on the other. A group that lies on one host leaves everything to that host.
 class NetworkTransport final : public Transport {
  public:
-  /// Collective. The group of all the job's ranks. `timeout` is for connecting them.
+  /// Collective. The group of all the job's ranks. `timeout` is for connecting them, and `advice`
+  /// ends the error if that passes.
   static std::shared_ptr<Transport> join(std::shared_ptr<Network> network,
                                          const Rendezvous& rendezvous,
-                                         Seconds timeout = kDefaultTimeout);
+                                         Seconds timeout = kDefaultTimeout,
+                                         std::string advice = {});
   /// `host` is the group's members on this host, in the group's order.
   NetworkTransport(NetworkGroup group, std::shared_ptr<ShmTransport> host);
 

@@ -16,22 +16,82 @@
 namespace zerort {
 namespace {
 
-std::uint64_t machine_identity() {
+/// Null if it is empty, as a template leaves a value that it lacks.
+const char* chosen_host_name() {
+  const char* name = std::getenv(kHostVariable);
+  return name != nullptr && *name != '\0' ? name : nullptr;
+}
+
+/// Tells a thing of this kernel's from any other kernel's.
+std::uint64_t identity_in_kernel(std::string_view thing) {
   std::string identity;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> identity;
-  // Machines cloned from one snapshot differ in name only.
-  utsname system{};
-  uname(&system);
-  const char* name = std::getenv(kHostVariable);
-  identity += name != nullptr ? name : system.nodename;
+  identity += thing;
   return XXH3_64bits(identity.data(), identity.size());
 }
 
+std::uint64_t machine_identity() {
+  // Machines cloned from one snapshot differ in name only.
+  utsname system{};
+  uname(&system);
+  const char* name = chosen_host_name();
+  return identity_in_kernel(name != nullptr ? name : system.nodename);
+}
+
 std::uint64_t named_processes() {
-  if (std::getenv(kHostVariable) == nullptr) return 0;
+  if (chosen_host_name() == nullptr) return 0;
   const std::array<std::uint64_t, 3> parts{namespace_identity("pid"), namespace_identity("user"),
                                            geteuid()};
   return XXH3_64bits(parts.data(), sizeof parts);
+}
+
+/// What a rank tells the others of where it is.
+struct RankCard {
+  int rank;
+  int size;
+  std::uint64_t loopback;
+  /// Equal for ranks that may share memory: of their launcher, or else of their machine.
+  std::uint64_t machine = 0;
+  /// Equal for those of its ranks that can pass each other a descriptor, or have one launcher.
+  std::uint64_t reach = 0;
+  /// Under ZERORT_HOST: equal for those that can open each other's descriptors in /proc.
+  std::uint64_t processes = 0;
+  /// The ranks that its launcher has started, if that has given them their memory.
+  int first_launched = 0;
+  int last_launched = -1;
+};
+
+RankCard own_card(int rank, int size, int local_rank, const Segment* launchers) {
+  const std::uint64_t network = namespace_identity("net");
+  RankCard card{rank, size, identity_in_kernel(std::to_string(network))};
+  if (launchers == nullptr) {
+    card.machine = machine_identity();
+    card.reach = network;
+    card.processes = named_processes();
+    return card;
+  }
+  const Segment::Address address = launchers->address();
+  card.machine = identity_in_kernel(fmt::format("{}:{}", address.device, address.inode));
+  card.first_launched = rank - local_rank;
+  card.last_launched = card.first_launched + launchers->members() - 1;
+  card.reach = card.first_launched;
+  return card;
+}
+
+/// Two launchers with one number can each get some of their ranks into the meeting. Those would
+/// then wait in their own memory for the rest.
+void check_launchers_are_whole(const std::vector<RankCard>& cards) {
+  for (std::size_t rank = 1; rank < cards.size(); ++rank) {
+    const RankCard& before = cards[rank - 1];
+    const RankCard& card = cards[rank];
+    const bool belong_together = before.last_launched >= card.rank ||
+                                 (card.last_launched >= 0 && card.first_launched < card.rank);
+    if (!belong_together || before.machine == card.machine) continue;
+    fail<CommunicationError>(
+        "ranks {} and {} should have one `zerort launch`, but do not: two hosts have the same "
+        "--node-rank, or two jobs the same port",
+        before.rank, card.rank);
+  }
 }
 
 }  // namespace
@@ -39,30 +99,17 @@ std::uint64_t named_processes() {
 Rendezvous::Rendezvous(int rank, int size, const World::AllGather& all_gather,
                        std::optional<int> local_rank, std::shared_ptr<Segment> segment)
     : rank_(rank), size_(size), all_gather_(all_gather), launchers_segment_(std::move(segment)) {
-  struct Card {
-    std::uint64_t machine;
-    /// Equal for those of its ranks that can pass each other a descriptor, or have one launcher.
-    std::uint64_t reach;
-    /// Under ZERORT_HOST: equal for those that can open each other's descriptors in /proc.
-    std::uint64_t processes;
-    int rank;
-    int size;
-  };
-  const int launchers_first = rank - local_rank.value_or(0);
-  const Card mine =
-      launchers_segment_
-          ? Card{0, static_cast<std::uint64_t>(launchers_first), 0, rank, size}
-          : Card{machine_identity(), namespace_identity("net"), named_processes(), rank, size};
+  const RankCard mine = own_card(rank, size, local_rank.value_or(0), launchers_segment_.get());
   std::map<std::pair<std::uint64_t, std::uint64_t>, int> numbers;
-  const std::vector<Card> cards = gather(mine);
+  const std::vector<RankCard> cards = gather(mine);
   // A name joins network namespaces too, where no socket could pass a descriptor but /proc can.
   std::map<std::uint64_t, std::uint64_t> common_processes;
-  for (const Card& card : cards) {
+  for (const RankCard& card : cards) {
     std::uint64_t& common =
         common_processes.try_emplace(card.machine, card.processes).first->second;
     if (common != card.processes) common = 0;
   }
-  for (const Card& card : cards) {
+  for (const RankCard& card : cards) {
     if (card.rank != std::ssize(hosts_) || card.size != size) {
       fail("the all-gather put rank {} of {} where rank {} of {} belongs", card.rank, card.size,
            hosts_.size(), size);
@@ -72,7 +119,10 @@ Rendezvous::Rendezvous(int rank, int size, const World::AllGather& all_gather,
     hosts_.push_back(numbers.try_emplace(host, numbers.size()).first->second);
     if (joined && card.machine == mine.machine && card.reach != mine.reach) through_proc_ = true;
     if (card.machine == mine.machine && card.rank < rank) ++local_rank_;
+    if (card.loopback != mine.loopback && !first_beyond_loopback_)
+      first_beyond_loopback_ = card.rank;
   }
+  check_launchers_are_whole(cards);
   local_rank_ = local_rank.value_or(local_rank_);
 }
 

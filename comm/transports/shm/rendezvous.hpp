@@ -26,6 +26,8 @@ class Rendezvous {
   const std::vector<int>& hosts() const { return hosts_; }
   /// The first rank that is not on rank 0's.
   std::optional<int> first_on_another_host() const;
+  /// The first rank that has another kernel or network namespace than this one.
+  std::optional<int> first_beyond_loopback() const { return first_beyond_loopback_; }
   /// Collective. The group of this host's ranks.
   std::shared_ptr<ShmTransport> join_host() const;
   /// Collective. Every rank's value.
@@ -46,6 +48,7 @@ class Rendezvous {
   const World::AllGather& all_gather_;
   std::shared_ptr<Segment> launchers_segment_;
   std::vector<int> hosts_;
+  std::optional<int> first_beyond_loopback_;
   int local_rank_ = 0;
   bool through_proc_ = false;
 };

@@ -153,16 +153,17 @@ class Admission {
 
 std::vector<Socket> admit_ranks(Socket listener, const Greeting& own, Deadline& deadline) {
   const HostPort place = listener.local();
+  const char* remark = place.is_loopback() ? "; no other host can reach that address" : "";
   Admission admission(std::move(listener), own);
   for (bool warned = false; !admission.complete() && !deadline.passed(); admission.serve()) {
     if (deadline.elapsed() < kWarnOfWaitAfter || std::exchange(warned, true)) continue;
-    Log({}, 0).warn(fmt::format("still waiting at {} for {}", place.text(), admission.absentees()));
+    Log({}, 0).warn(
+        fmt::format("still waiting at {} for {}{}", place.text(), admission.absentees(), remark));
   }
   if (admission.complete()) return admission.take_ranks();
   const std::string failure =
       fmt::format("{} did not come to the meeting at {} within {:g} s (ZERORT_MEETING_TIMEOUT){}",
-                  admission.absentees(), place.text(), deadline.allowed().count(),
-                  place.is_loopback() ? "; no other host can reach that address" : "");
+                  admission.absentees(), place.text(), deadline.allowed().count(), remark);
   tell_ranks(admission.take_ranks(), Verdict(failure));
   throw CommunicationError(failure);
 }

@@ -62,8 +62,9 @@ Socket open_meeting(const MeetingTerms& terms, Deadline& deadline) {
     torch_store::set(store, meeting_key(terms), listener->local().text(), soon);
   } catch (const SocketError& error) {
     fail<CommunicationError>(
-        "rank 0 cannot listen at {}, and what has that port does not answer as PyTorch's store "
-        "does ({}); name a free port in ZERORT_MEETING",
+        "rank 0 cannot listen at {}: another job, or a second rank 0, has that port, and does not "
+        "answer as PyTorch's store does ({}); give the launcher another port, or name a free port "
+        "in ZERORT_MEETING",
         terms.place.text(), error.what());
   }
   return std::move(*listener);

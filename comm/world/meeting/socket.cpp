@@ -113,6 +113,12 @@ std::optional<Socket> Socket::listen(const HostPort& at, Deadline& deadline) {
     problem = errno;
     if (problem == EADDRINUSE) return std::nullopt;
   }
+  if (problem == EADDRNOTAVAIL) {
+    fail<CommunicationError>(
+        "rank 0 cannot listen at {}, which is not an address of its host; start rank 0 on that "
+        "host, or if that address is forwarded here, give it ZERORT_MEETING=0.0.0.0:{}",
+        at.text(), at.port);
+  }
   errno = problem;
   fail_errno<CommunicationError>("rank 0 cannot listen at " + at.text());
 }
