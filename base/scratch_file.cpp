@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <memory>
+#include <tuple>
 
 #include "base/blocks.hpp"
 #include "base/fail.hpp"
@@ -60,11 +61,17 @@ ScratchFile::ScratchFile(const std::filesystem::path& directory, std::int64_t by
     fail<MemoryError>("cannot reserve {} in {}, which has {} free: {}", format_bytes(bytes),
                       directory_, format_bytes(room), std::generic_category().message(code));
   }
-  // Where this is refused, the same calls go through the page cache.
+  // Some file systems refuse the flag, and some its use. Those go through the page cache.
+  alignas(kDiskPage) std::byte page[kDiskPage];
   ::fcntl(descriptor_, F_SETFL, O_DIRECT);
+  if (::pread(descriptor_, page, sizeof page, 0) < 0) ::fcntl(descriptor_, F_SETFL, 0);
 }
 
-ScratchFile::~ScratchFile() { ::close(descriptor_); }
+ScratchFile::~ScratchFile() {
+  // A forked child, such as a data loader's, would otherwise hold on to the space.
+  if (!origin_.forked()) std::ignore = ::ftruncate(descriptor_, 0);
+  ::close(descriptor_);
+}
 
 void ScratchFile::transfer(Pages pages) const {
   auto& [offset, memory, to_file] = pages;

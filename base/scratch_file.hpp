@@ -6,6 +6,8 @@
 #include <span>
 #include <string>
 
+#include "base/origin.hpp"
+
 namespace zerort {
 
 /// What direct I/O needs offsets, sizes and addresses to be multiples of.
@@ -37,6 +39,7 @@ class ScratchFile {
   void write(std::int64_t offset, std::span<const std::byte> bytes) const;
 
  private:
+  Origin origin_;
   std::string directory_;
   int descriptor_;
 };

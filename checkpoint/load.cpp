@@ -72,7 +72,6 @@ void overwrite_pieces(LocalState& local, const std::vector<Source>& sources) {
           "before training",
           error.what());
     }
-    local.check();
   });
   local.refresh_weights();
 }

@@ -63,7 +63,8 @@ class LocalState {
   /// Of whole blocks.
   virtual void write(const LocalTensor& tensor, int field, std::int64_t first,
                      const ConstView& values) = 0;
-  /// Those three do not throw if the state's own files fail. From then on this does.
+  /// Those three do not throw if the state's own files fail. From then on this does, and so does
+  /// the next.
   virtual void check() const = 0;
   /// Collective. Gives every rank the weights that have been written.
   virtual void refresh_weights() = 0;

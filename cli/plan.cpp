@@ -14,7 +14,7 @@
 #include "cli/link_speeds.hpp"
 #include "cli/saved_model.hpp"
 #include "cli/stand_in.hpp"
-#include "runtime/planning/estimate.hpp"
+#include "runtime/planning/fitting.hpp"
 
 namespace zerort::cli {
 namespace {
@@ -225,7 +225,10 @@ void print_plan(const PlanArguments& arguments) {
 
   Comparison comparison{
       {}, settings.zero.stage, read_memory(arguments.memory), read_link_speeds(arguments)};
-  const Room room{.device_bytes = comparison.memory.value_or(INT64_MAX)};
+  Room room{.device_bytes = comparison.memory.value_or(INT64_MAX)};
+  const int neighbours = std::min(cluster.ranks, cluster.ranks_per_host);
+  if (settings.device == DeviceKind::cpu)
+    room.host_bytes = std::min(room.device_bytes, INT64_MAX / neighbours) * neighbours;
   for (int stage = 0; stage < std::ssize(comparison.stages); ++stage) {
     comparison.stages[stage] =
         estimate_within(room, settings_at_stage(config, stage, cluster.ranks), model, cluster);

@@ -36,10 +36,12 @@ Disk::Ticket Disk::submit(std::vector<Transfer> batch, std::function<void()> wai
     (pages.to_file ? traffic_.written : traffic_.read) += std::ssize(pages.memory);
   if (!worker_ || batch.empty()) return 0;
   worker_->push([this, batch = std::move(batch), first = std::move(wait_for_memory)]() mutable {
-    attempt([&] {
+    try {
       if (first) first();
-      run(batch);
-    });
+    } catch (const Error&) {
+      return;  // The device has failed for good, and says so itself.
+    }
+    attempt([&] { run(batch); });
   });
   return worker_->ticket();
 }

@@ -184,6 +184,8 @@ void Optimizer::run(const Rule& rule, double gradient_factor,
                     std::span<const std::size_t> parameters, Stream stream) {
   const TileAccess access = access_for(rule);
   parts_.state.for_each_tile(parameters, access, stream, [&](std::span<const Tile> tiles) {
+    // The caller may hold the weights' addresses, so garbage must not get into them.
+    if (parts_.state.disk().failure()) return;
     std::vector<UpdateTask> tasks;
     tasks.reserve(tiles.size());
     for (const Tile& tile : tiles) tasks.push_back(task_for(tile, rounding_for(tile)));

@@ -62,8 +62,7 @@ void Optimizer::show_pieces(const PieceVisitor& visitor, bool edits, bool with_g
   const Side side = parts_.state.update_side();
   const bool on_host = side == Side::host || parts_.device.is_host();
   TileAccess access{side, {master}, {}, on_host ? kDecodedOnHost : kDecodedOnGpu};
-  // An edit that throws must leave whole tiles to write back.
-  if (edits) access.reads.push_back(weights);
+  if (parts_.settings.state == StateKind::compact) access.reads.push_back(weights);
   if (with_gradient) access.reads.push_back(sum);
   if (edits) {
     access.writes = {master, weights};
@@ -119,8 +118,6 @@ void Optimizer::show_pieces(const PieceVisitor& visitor, bool edits, bool with_g
     for (std::size_t i = 0; i < tiles.size(); ++i) visitor(piece_for(tiles[i], tasks[i].sum));
     if (edits) kernels.update(WriteMasterRule(), 1, std::move(tasks), work_stream);
   });
-  parts_.state.disk().drain();
-  parts_.state.disk().check();
 }
 
 }  // namespace zerort

@@ -2,7 +2,7 @@
 
 #include "base/fail.hpp"
 #include "device/cpu/host_memory.hpp"
-#include "runtime/planning/estimate.hpp"
+#include "runtime/planning/fitting.hpp"
 
 namespace zerort {
 namespace {

@@ -22,9 +22,9 @@ Stored kind_of(int field, std::optional<std::size_t> state = {}) {
 }  // namespace
 
 CheckpointState::CheckpointState(const Parts& parts, std::string_view action) : parts_(parts) {
-  consensus().together(fmt::format("the call to {}", action), [&] {
-    parts.state.disk().drain();
-    check();
+  const Tag tag = fmt::format("the call to {}", action);
+  parts.disk_failure.confirm(tag);
+  consensus().together(tag, [&] {
     if (parts.step.position() != Step::Position::between_steps) {
       fail("cannot {} in the middle of a step; wait until step() has reported a boundary", action);
     }

@@ -14,6 +14,7 @@ class CheckpointState final : public checkpoint::LocalState {
     const Log& log;
     Transport& everyone;
     const Step& step;
+    DiskFailure& disk_failure;
     ModelState& state;
     BatchClock& clock;
     Optimizer& optimizer;
@@ -36,7 +37,10 @@ class CheckpointState final : public checkpoint::LocalState {
   void write(const checkpoint::LocalTensor& tensor, int field, std::int64_t first,
              const ConstView& values) override;
   void check() const override { parts_.state.disk().check(); }
-  void refresh_weights() override { parts_.gatherer.refresh_all(); }
+  void refresh_weights() override {
+    parts_.disk_failure.share("the end of a load");
+    parts_.gatherer.refresh_all();
+  }
   void restore_counters(const checkpoint::Manifest& manifest,
                         std::span<const checkpoint::History> histories) override;
 

@@ -23,9 +23,9 @@ struct Paused {
 
   static CheckpointState::Parts settled_parts(Runtime& engine) {
     engine.settle();
-    return {engine.job,         engine.streams, engine.log,   engine.connections.everyone(),
-            engine.step,        engine.state,   engine.clock, engine.optimizer,
-            engine.loss_scaler, engine.gatherer};
+    return {engine.job,       engine.streams,      engine.log,     engine.connections.everyone(),
+            engine.step,      engine.disk_failure, engine.state,   engine.clock,
+            engine.optimizer, engine.loss_scaler,  engine.gatherer};
   }
 
   Call call;

@@ -28,6 +28,7 @@ Timeline::Span opening_span(Runtime& runtime, std::optional<std::size_t> unit, b
 }
 
 std::optional<double> first_half(Runtime& runtime, const StepOptions& options) {
+  runtime.disk_failure.check();
   runtime.timeline().enter(Phase::reduce);
   runtime.profiler.sample_activations();
   runtime.monitors.end_micro_batch(runtime.clock, options.tokens);
@@ -41,6 +42,7 @@ std::optional<double> first_half(Runtime& runtime, const StepOptions& options) {
 /// Updates the weights after the work on `stream`, or without one discards the step.
 StepResult second_half(Runtime& runtime, std::optional<Stream> stream,
                        const PieceVisitor& rule = {}) {
+  runtime.disk_failure.check();
   Monitors& monitors = runtime.monitors;
   // Before the update, since afterwards a meeting would have to wait for the streams.
   if (monitors.on() && runtime.step.gradients_finished()) {
@@ -106,6 +108,7 @@ Scope Engine::open(const Unit* unit, bool backward, Stream stream) {
   scope.exceptions_ = std::uncaught_exceptions();
   scope.stream_ = stream;
   local_call(Runtime::of(*this), &TimeReport::reduce, [&](Runtime& runtime) {
+    runtime.disk_failure.check();
     if (unit != nullptr) scope.unit_ = runtime.job.model.index_of(*unit);
     if (backward) check_accumulating(runtime, "a backward scope");
     runtime.scopes.carry_on();
@@ -121,6 +124,7 @@ Scope Engine::open(const Unit* unit, bool backward, Stream stream) {
 
 ConstView Engine::weights(Parameter parameter) const {
   return local_call(Runtime::of(*this), nullptr, [&](Runtime& runtime) {
+    runtime.disk_failure.check();
     return runtime.gatherer.view(runtime.job.model.index_of(parameter));
   });
 }

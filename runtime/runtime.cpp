@@ -6,6 +6,7 @@
 #include "comm/world/world_state.hpp"
 #include "runtime/allocator.hpp"
 #include "runtime/planning/disk_space.hpp"
+#include "runtime/planning/fitting.hpp"
 #include "runtime/weights/initialization.hpp"
 
 namespace zerort {
@@ -65,8 +66,8 @@ Engine Runtime::start(const World& world, const Config& config, const Model& mod
   consensus.together("the allocation of optimizer state", [&] {
     self->allocate_for_training();
     self->state.zero_moments();
-    self->disk().check();
   });
+  self->disk_failure.confirm("the initialisation");
   self->training_log.start(self->ledger.report(), self->sums.description());
   self->monitors.start(*everyone);
   return Engine(self);
@@ -96,17 +97,20 @@ Runtime::Runtime(Job agreed, const std::shared_ptr<Transport>& everyone, Backend
             state_options(job.settings, job.on_one_cpu_host, job.sums), streams.reduce),
       clock(job.batch, job.groups.data),
       failure(*everyone),
+      disk_failure(job.settings.zero, streams, disk(), *everyone),
       buffers({job, streams, ledger.live_gradients(), failure, options.observe}, allocator),
       sums({job, streams, *backend.kernels, clock, state, buffers}, connections),
       pass({job, streams, *everyone, log, clock, failure, buffers, sums}),
-      gatherer({job, streams, log, state, connections, ledger.gathered_weights()}, allocator),
+      gatherer({job, streams, log, state, connections, disk_failure, ledger.gathered_weights()},
+               allocator),
       scopes(job, failure, pass, gatherer),
       optimizer({job.settings, job.model, job.plan, state, device(), *backend.kernels,
                  *backend.updates, connections}),
       loss_scaler(job.settings.fp16, job.settings.dtype == DType::f16),
-      step({job, streams, connections, timeline(), disk(), clock, failure, scopes, pass, sums,
+      step({job, streams, connections, timeline(), clock, failure, disk_failure, scopes, pass, sums,
             optimizer, loss_scaler, gatherer}),
-      whole_tensors({job, streams, connections, failure, state, sums, gatherer, step}),
+      whole_tensors(
+          {job, streams, connections, failure, disk_failure, state, sums, gatherer, step}),
       training_log(job, log, loss_scaler),
       monitors(job.settings, log, loss_scaler) {}
 
@@ -124,6 +128,7 @@ void Runtime::allocate_for_training() {
 }
 
 void Runtime::settle() {
+  disk_failure.check();
   scopes.carry_on();
   pass.advance();
   streams.drain();

@@ -52,6 +52,7 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   ModelState state;
   BatchClock clock;
   StepFailure failure;
+  DiskFailure disk_failure;
   GradientBuffers buffers;
   GradientSums sums;
   BackwardPass pass;

@@ -4,7 +4,7 @@
 
 #include "base/fail.hpp"
 #include "base/json_node.hpp"
-#include "runtime/planning/estimate.hpp"
+#include "runtime/planning/fitting.hpp"
 #include "runtime/runtime.hpp"
 
 namespace zerort {
@@ -32,7 +32,6 @@ void agree_on_change(Runtime& engine, std::string_view call,
     if (engine.step.position() != Step::Position::between_steps) {
       fail("{} came in the middle of a step; wait until step() has reported a boundary", call);
     }
-    engine.disk().check();
     lines = check();
   });
   engine.connections.consensus().require_same(fmt::format("arguments to {}", call), lines);
@@ -54,22 +53,25 @@ void change_model(Runtime& engine, const std::function<void(bool)>& set,
   };
   const std::int64_t held = engine.ledger.report().total.current_bytes -
                             (engine.device().is_host() ? 0 : engine.ledger.device_bytes());
-  engine.state.free_sums();
+  // Space on a disk that was given up might be another job's by the time it was wanted back.
+  if (engine.job.sums != Medium::disk) engine.state.free_sums();
   const ModelState earlier = engine.state;
   set(true);
   try {
     fit_to_memory(engine.job, engine.connections.everyone(), engine.log,
                   engine.options.allocate != nullptr,
                   engine.device().free_bytes() + engine.ledger.device_bytes(),
-                  {held, earlier.host_bytes_to_move()});
+                  HeldMemory{held, earlier.host_bytes_to_move()});
     choose_buckets(engine);
     consensus.together("the move of optimizer state", [&] {
       engine.state.adopt(earlier.laid_out_anew(changed, engine.job.sums, engine.allocator));
     });
+    engine.disk_failure.confirm("the move of optimizer state");
     allocate();
   } catch (const CommunicationError&) {
     throw;
   } catch (const Error&) {
+    engine.disk_failure.check();
     set(false);
     engine.job.sums = earlier.offload().sums;
     choose_buckets(engine);
@@ -106,6 +108,7 @@ void check_count(std::string_view name, std::int64_t count, std::int64_t most = 
 
 void visit_all(Runtime& engine, const PieceVisitor& visitor, bool edits, Stream stream) {
   if (!visitor) fail("{}_pieces() was given no function", edits ? "edit" : "visit");
+  engine.disk_failure.check();
   Device& device = engine.device();
   device.check_stream(stream);
   device.order(stream, engine.streams.reduce);
@@ -204,10 +207,12 @@ void Engine::edit_pieces(const PieceVisitor& edit, Stream stream) {
   } catch (const CommunicationError&) {
     throw;
   } catch (const Error&) {
+    engine.disk_failure.confirm("the caller's edit");
     engine.optimizer.agree_on_copies(edited, engine.streams.reduce);
     refresh();
     throw;
   }
+  engine.disk_failure.confirm("the caller's edit");
   refresh();
 }
 

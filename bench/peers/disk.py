@@ -14,9 +14,6 @@ from pathlib import Path
 
 from compare import CONFIG, HERE, PLAIN, RANKS, Peer, run_peer
 
-FIO_SECONDS = 5
-FIO_FILE = "4G"
-
 
 @dataclass
 class Case:
@@ -24,35 +21,42 @@ class Case:
     width: int
     stage: int
     blocks: tuple[str, ...]
+    file_bytes: int
     host_memory: str | None = None
 
 
 OPTIMIZER = ("offload_optimizer",)
 BOTH = (*OPTIMIZER, "offload_param")
 CASES = {
-    "124M": Case(12, 768, 3, BOTH),
-    "1B": Case(24, 1792, 2, OPTIMIZER),
-    "3B": Case(37, 2560, 3, BOTH, "3GiB"),
+    "124M": Case(12, 768, 3, BOTH, 1_500_000_000),
+    "1B": Case(24, 1792, 2, OPTIMIZER, 10_300_000_000),
+    "3B": Case(37, 2560, 3, BOTH, 49_000_000_000, "3GiB"),
 }
 
 
-def fio_speed(folder: Path) -> float:
-    """Bytes a second, half read and half written: the better of mixing them and taking turns."""
+def fio_speed(folder: Path, size: int) -> float:
+    """Bytes a second, half read and half written: the better of taking turns and doing both at once.
 
-    def run(pattern: str, *flags: str) -> float:
-        command = ["fio", "--name=disk", f"--directory={folder}", f"--rw={pattern}", *flags]
+    Its files are as large as the job's, since a disk may have a cache that smaller ones fit.
+    """
+
+    def run(*patterns: str) -> float:
+        command = ["fio", f"--directory={folder}", f"--size={size // len(patterns) >> 20}M"]
         command += ["--direct=1", "--ioengine=io_uring", "--bs=1M", "--iodepth=16"]
-        command += [f"--size={FIO_FILE}", f"--numjobs={RANKS}", "--group_reporting"]
+        for index, pattern in enumerate(patterns):
+            command += [f"--name=fio{index}", f"--rw={pattern}"]
         # The engine's buffers are on huge pages, which can double a virtual disk's speed.
         huge_pages = PLAIN | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
         report = subprocess.check_output([*command, "--output-format=json"], env=huge_pages)
-        job = json.loads(report)["jobs"][0]
-        return float(job["read"]["bw_bytes"] + job["write"]["bw_bytes"])
+        milliseconds = max(job["job_runtime"] for job in json.loads(report)["jobs"])
+        return float(size / milliseconds * 1000)
 
-    run("write")  # A file's first writes are slower, and the engine's first step is not timed.
-    timed = ("--time_based", f"--runtime={FIO_SECONDS}")
-    in_turn = 2 / (1 / run("read", *timed) + 1 / run("write", *timed))
-    return max(in_turn, run("rw", *timed, "--unlink=1"))
+    run("write", "write")  # A file's first writes are slower, and the first step is not timed.
+    in_turn = 2 / (1 / run("read", "read") + 1 / run("write", "write"))
+    at_once = run("read", "write")
+    for file in folder.glob("fio*"):
+        file.unlink()
+    return max(in_turn, at_once)
 
 
 def write_config(case: Case, folder: Path) -> Path:
@@ -79,9 +83,9 @@ def run_zerort(case: Case, config: Path, options: argparse.Namespace) -> str:
 def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
     case = CASES[name]
     config = write_config(case, folder)
-    before = fio_speed(folder)
+    before = fio_speed(folder, case.file_bytes)
     output = run_zerort(case, config, options)
-    after = fio_speed(folder)
+    after = fio_speed(folder, case.file_bytes)
 
     def figure(pattern: str) -> float:
         return float(re.findall(pattern, output)[0])

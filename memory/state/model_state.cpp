@@ -47,12 +47,6 @@ void ModelState::allocate_sums(const Allocator& allocator) {
   allocate_staging(allocator);
 }
 
-void ModelState::free_sums() {
-  forget_fetched();
-  disk_.drain();
-  stores_[kSums].place.reset();
-}
-
 Encoding ModelState::encoding(Stored kind, std::size_t parameter) const {
   const Layout* layout = stores_of(kind).front().layout;
   return layout == nullptr ? Encoding{} : layout->encoding(parameter);

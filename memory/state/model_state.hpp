@@ -45,7 +45,7 @@ class ModelState {
   void zero_moments();
   /// With the buffers that offloaded state is copied through. Neither holds anything between steps.
   void allocate_sums(const Allocator& allocator);
-  void free_sums();
+  void free_sums() { stores_[kSums].place.reset(); }
 
   /// Local. A copy with no sums, for what the model now trains and the states that it now has. It
   /// shares the memory that stays as it is. `changed` have been frozen or unfrozen.
@@ -190,6 +190,8 @@ class ModelState {
   std::shared_ptr<Stager> stager_ = std::make_shared<Stager>(device_, disk_, 3);
   /// Apart, and deeper, to keep the disk busy while the caller computes.
   std::shared_ptr<Stager> shard_stager_ = std::make_shared<Stager>(device_, disk_, 6);
+  /// For filling a group's copy, which must not disturb that reading.
+  std::shared_ptr<Stager> copy_stager_ = std::make_shared<Stager>(device_, disk_, 2);
 };
 
 }  // namespace zerort

@@ -33,7 +33,6 @@ ModelState ModelState::laid_out_anew(std::span<const std::size_t> changed, Mediu
       }
     }
   }
-  disk_.check();
   return next;
 }
 

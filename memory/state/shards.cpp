@@ -67,7 +67,8 @@ void ModelState::copy_shards(const std::vector<std::vector<ShardRun>>& batches, 
   std::vector<Stager::Batch> ranges(batches.size());
   std::ranges::transform(batches, ranges.begin(),
                          [&](const auto& batch) { return ranges_of(batch, written); });
-  shard_stager_->run(ranges, Side::device, stream, [&](std::size_t batch, auto addresses) {
+  Stager& stager = written ? *copy_stager_ : *shard_stager_;
+  stager.run(ranges, Side::device, stream, [&](std::size_t batch, auto addresses) {
     auto address = addresses.begin();
     for (const ShardRun& shard : batches[batch]) {
       const Encoding encoding = locate(shard).encoding;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/blocks.hpp"
+#include "base/fail.hpp"
 
 namespace zerort {
 namespace {
@@ -19,8 +20,10 @@ bool any_staged(std::span<const Stager::Batch> batches, Side side) {
   });
 }
 
-std::vector<std::byte*> addresses_of(const Stager::Batch& batch, Side side, const Buffer& buffer) {
+std::vector<std::byte*> addresses_of(const Stager::Batch& batch, Side side, const Buffer& buffer,
+                                     std::int64_t bytes) {
   std::int64_t room = round_up(std::bit_cast<std::int64_t>(buffer.data()), kDiskPage);
+  const std::int64_t end = room + bytes;
   std::vector<std::byte*> addresses;
   addresses.reserve(batch.size());
   for (const PlaceRange& range : batch) {
@@ -31,6 +34,7 @@ std::vector<std::byte*> addresses_of(const Stager::Batch& batch, Side side, cons
       addresses.push_back(range.place == nullptr ? nullptr : range.place->address(range.offset));
     }
   }
+  if (room > end) fail<Error>("a batch of offloaded state is larger than its buffer");
   return addresses;
 }
 
@@ -54,7 +58,7 @@ void Stager::reserve(std::int64_t bytes, const Allocate& allocate) {
 void Stager::run(std::span<const Batch> batches, Side side, Stream stream, const Work& work) {
   if (side == Side::host) device_.synchronize(stream);
   if (!any_staged(batches, side)) {
-    for (std::size_t i = 0; i < batches.size(); ++i) work(i, addresses_of(batches[i], side, {}));
+    for (std::size_t i = 0; i < batches.size(); ++i) work(i, addresses_of(batches[i], side, {}, 0));
     return;
   }
   for (std::size_t i = 0; i < batches.size(); ++i) {
@@ -65,9 +69,9 @@ void Stager::run(std::span<const Batch> batches, Side side, Stream stream, const
     try {
       work(i, current.addresses);
     } catch (...) {
-      // What it did stays, as it would in place, unless some of the batch is yet to be filled.
-      const auto unfilled = [](const PlaceRange& range) { return range.written && !range.read; };
-      if (std::ranges::none_of(current.batch, unfilled)) release(current, side, stream);
+      // What it did stays, as it would in place. What it was to fill may be garbage.
+      for (PlaceRange& range : current.batch) range.written = range.written && range.read;
+      release(current, side, stream);
       forget();
       throw;
     }
@@ -87,7 +91,7 @@ void Stager::fetch_ahead(std::span<const Batch> batches, Side side) {
     fetched_ = ahead;
     settle(into);
     into.batch = batches[ahead];
-    into.addresses = addresses_of(into.batch, side, into.buffer);
+    into.addresses = addresses_of(into.batch, side, into.buffer, slot_bytes_);
     transfer(into, side, /*back=*/false);
     ++fetched_;
   }

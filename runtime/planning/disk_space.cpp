@@ -42,7 +42,7 @@ dev_t file_system_of(const std::string& path) {
 
 }  // namespace
 
-void check_offload_paths(const Settings& settings, Transport& everyone, const Log& log) {
+void check_offload_paths(Settings& settings, Transport& everyone, const Log& log) {
   const Consensus consensus(everyone);
   for (const OffloadFolder& folder : folders_of(settings.zero)) {
     const std::string given = fmt::format("{} is '{}'", folder.key, folder.path);
@@ -61,6 +61,10 @@ void check_offload_paths(const Settings& settings, Transport& everyone, const Lo
     log.warn(given +
              ", which is in memory (tmpfs) and not on a disk. Its files take the host's memory, "
              "and the engine's plan does not count them");
+  }
+  for (std::string* path : {&settings.zero.optimizer_path, &settings.zero.param_path}) {
+    std::error_code unused;
+    *path = std::filesystem::absolute(*path, unused);
   }
 }
 

@@ -2,12 +2,14 @@
 // nothing for a job that has no files.
 #pragma once
 
+#include "base/log.hpp"
 #include "runtime/planning/estimate.hpp"
 
 namespace zerort {
 
-/// Throws InputError on every rank for a path that is no folder. Warns of one that is in memory.
-void check_offload_paths(const Settings& settings, Transport& everyone, const Log& log);
+/// Throws InputError on every rank for a path that is no folder, and warns of one that is in
+/// memory. Makes them absolute, since files are also made later.
+void check_offload_paths(Settings& settings, Transport& everyone, const Log& log);
 
 /// Throws MemoryError on every rank if the plans of a host's ranks come to more than a disk has
 /// free.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/config/resolution.hpp"
 #include "base/fail.hpp"
 #include "runtime/planning/phantoms.hpp"
 #include "runtime/runtime.hpp"
@@ -182,36 +181,6 @@ Estimate estimate(Settings settings, const ModelSpec& model, Cluster cluster, Me
   result.peak_bytes = on_cpu ? result.report.total.peak_bytes : engine.ledger.device_bytes();
   result.host_bytes = std::max(result.host_bytes, neighbours * held_on_host());
   return result;
-}
-
-Estimate estimate_within(Room room, const Settings& settings, const ModelSpec& model,
-                         Cluster cluster) {
-  // A quarter of what is free is left for activations, of which the engine knows nothing.
-  const std::int64_t device_bytes = room.device_bytes / 4 * 3;
-  const std::int64_t host_bytes = settings.host_memory.value_or(room.host_bytes / 4 * 3);
-  const Medium optimizer = settings.zero.offload_optimizer;
-  const bool on_cpu = settings.device == DeviceKind::cpu;
-  Estimate planned = estimate(settings, model, cluster);
-  if (!on_cpu && optimizer != Medium::device && planned.peak_bytes > device_bytes)
-    planned = estimate(settings, model, cluster, Medium::host);
-  const bool crowd_the_host =
-      on_cpu ? planned.host_bytes > host_bytes || planned.peak_bytes > device_bytes
-             : planned.host_bytes > host_bytes && planned.sums == Medium::host;
-  if (optimizer != Medium::disk || !crowd_the_host) return planned;
-  Estimate on_disk = estimate(settings, model, cluster, Medium::disk);
-  // The buffers for a small model's sums are larger than they are.
-  return on_disk.host_bytes < planned.host_bytes ? on_disk : planned;
-}
-
-MemoryReport plan_memory(const Config& config, const Model& model, int ranks, int ranks_per_host) {
-  if (ranks < 1 || ranks_per_host < 1) {
-    fail("plan_memory() was given {} ranks, {} a host; each must be 1 or more", ranks,
-         ranks_per_host);
-  }
-  const Settings settings = resolve(config).settings;
-  return estimate_within({}, settings, ModelSpec::snapshot(model, settings.dtype),
-                         {ranks, ranks_per_host})
-      .report;
 }
 
 }  // namespace zerort

@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "base/log.hpp"
 #include "comm/cuda/fabric.hpp"
 #include "device/disk.hpp"
 #include "runtime/job.hpp"
@@ -25,12 +24,6 @@ struct Cluster {
 
 /// As the calling rank sees it.
 Cluster cluster_of(const Transport& everyone);
-
-/// What a job may take. `zerort.host_memory`, where it is given, stands for the second.
-struct Room {
-  std::int64_t device_bytes = INT64_MAX;  ///< For a rank.
-  std::int64_t host_bytes = INT64_MAX;    ///< For the ranks of a host.
-};
 
 struct MemoryEstimate {
   std::string label;
@@ -64,25 +57,5 @@ struct Estimate {
 /// InputError if the settings cannot hold on the cluster.
 Estimate estimate(Settings settings, const ModelSpec& model, Cluster cluster,
                   Medium sums = Medium::device);
-/// The same, with the gradient sums as near the device as `room` and the offload allow.
-Estimate estimate_within(Room room, const Settings& settings, const ModelSpec& model,
-                         Cluster cluster);
-
-/// What a rank has of its host's memory when its plan changes.
-struct HeldMemory {
-  std::int64_t bytes = 0;
-  std::int64_t moving_bytes = 0;  ///< Those that stay until the new plan's have been filled.
-};
-
-/// Collective. Chooses where the job's sums are kept, and returns this rank's plan. Throws
-/// MemoryError on every rank if the plans of one host's ranks come to more than
-/// `zerort.host_memory`, or than the host has. `gpu_bytes` is what the engine holds there, and what
-/// is free.
-Estimate fit_to_memory(Job& job, Transport& everyone, const Log& log, bool callers_memory,
-                       std::int64_t gpu_bytes, HeldMemory held = {});
-
-/// For a device that has too little memory.
-std::string what_would_fit(const Settings& settings, const ModelSpec& model, Cluster cluster,
-                           Room room);
 
 }  // namespace zerort

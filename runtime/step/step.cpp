@@ -75,20 +75,9 @@ StepResult Step::apply(Stream stream, const PieceVisitor& rule) {
   } else {
     parts_.optimizer.update(gradient_->scale * result.clip_factor, updated, parts_.streams.reduce);
   }
-  if (parts_.job.settings.zero.uses_disk()) confirm_update_on_disk();
+  parts_.disk_failure.confirm("the end of the update");
   parts_.gatherer.refresh(updated, stream);
   return conclude(result);
-}
-
-void Step::confirm_update_on_disk() {
-  parts_.streams.drain();
-  parts_.disk.drain();
-  try {
-    parts_.connections.consensus().share("the end of the update", parts_.disk.failure());
-  } catch (const Error&) {
-    start_next(true);
-    throw;
-  }
 }
 
 void Step::update_by(const PieceVisitor& rule, double clip, std::span<const std::size_t> parameters,
@@ -103,6 +92,7 @@ void Step::update_by(const PieceVisitor& rule, double clip, std::span<const std:
   } catch (const CommunicationError&) {
     throw;
   } catch (const Error&) {
+    parts_.disk_failure.confirm("the end of the update");
     // What it did update stays, and every rank must have those weights.
     parts_.optimizer.counters = before;
     parts_.optimizer.agree_on_copies(parameters, parts_.streams.reduce);
@@ -205,7 +195,7 @@ Step::Totals Step::add_up_totals() {
   // Before any wait for the GPU, which would never end if the ranks were out of step.
   parts_.connections.compare_logs(tag);
   ExactSum squares = parts_.sums.own_squares();
-  if (const std::exception_ptr error = parts_.disk.failure()) parts_.failure.record(error);
+  parts_.disk_failure.share(tag);
   std::vector<std::int64_t> counts(std::begin(squares.bins), std::end(squares.bins));
   counts.insert(counts.end(),
                 {own_tokens(), parts_.clock.skipped(), parts_.failure.recorded() ? 1 : 0});

@@ -17,9 +17,9 @@ class Step {
     const Streams& streams;
     Connections& connections;
     Timeline& timeline;
-    Disk& disk;
     BatchClock& clock;
     StepFailure& failure;
+    DiskFailure& disk_failure;
     Scopes& scopes;
     BackwardPass& pass;
     GradientSums& sums;
@@ -74,7 +74,6 @@ class Step {
   void barrier_before_update(std::string_view action);
   void update_by(const PieceVisitor& rule, double clip, std::span<const std::size_t> parameters,
                  Stream stream);
-  void confirm_update_on_disk();
   void average_in_place();
   StepResult describe(bool skipped) const;
   StepResult conclude(const StepResult& result);

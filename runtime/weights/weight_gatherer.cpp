@@ -282,21 +282,15 @@ std::vector<ShardRun> WeightGatherer::shards_in(const Bundle& bundle) const {
   return shards;
 }
 
-// Every rank learns of a failed read before any uses what was gathered.
 void WeightGatherer::fetch_offloaded(const Tag& tag, const std::vector<ShardRun>& shards) {
-  ModelState& state = parts_.state;
-  if (state.offload().weights == Medium::device) return;
-  if (!on_disk()) return state.fetch_shards(shards, parts_.streams.gather);
-  const Consensus consensus(parts_.connections.transport(parts_.job.groups.data));
+  if (parts_.state.offload().weights == Medium::device) return;
   if (parts_.streams.device.is_host()) {
     // A host's ranks share the buffer, and another may still be reading what it held.
     parts_.streams.drain();
-    consensus.share(tag, nullptr);
+    parts_.connections.transport(*parts_.job.groups.weights).barrier(tag);
   }
-  consensus.together(tag, [&] {
-    state.fetch_shards(shards, parts_.streams.gather);
-    state.disk().check();
-  });
+  parts_.state.fetch_shards(shards, parts_.streams.gather);
+  if (on_disk()) parts_.disk_failure.share(tag);
 }
 
 std::vector<GatherPiece> WeightGatherer::pieces_to_copy(std::span<const ShardRun> shards,

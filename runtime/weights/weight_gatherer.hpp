@@ -11,6 +11,7 @@
 #include "memory/state/model_state.hpp"
 #include "runtime/backend.hpp"
 #include "runtime/job.hpp"
+#include "runtime/step/disk_failure.hpp"
 
 namespace zerort {
 
@@ -28,6 +29,7 @@ class WeightGatherer {
     const Log& log;
     ModelState& state;
     Connections& connections;
+    DiskFailure& disk_failure;
     Gauge& gathered_bytes;
   };
 

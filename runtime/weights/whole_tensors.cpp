@@ -73,10 +73,8 @@ void WholeTensors::write(Parameter parameter, Field field, std::span<const float
 }
 
 void WholeTensors::check_disks(std::size_t index) const {
-  if (!parts_.job.settings.zero.uses_disk()) return;
-  const Disk& disk = parts_.state.disk();
-  if (parts_.job.model.parameters[index].local()) return disk.check();
-  parts_.connections.consensus().share("the end of a read or a write", disk.failure());
+  if (parts_.job.model.parameters[index].local()) return parts_.state.disk().check();
+  parts_.disk_failure.share("the end of a read or a write");
 }
 
 void WholeTensors::check_access(const ParameterSpec& spec, Field field, std::size_t size,

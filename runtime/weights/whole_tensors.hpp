@@ -15,6 +15,7 @@ class WholeTensors {
     const Streams& streams;
     Connections& connections;
     StepFailure& failure;
+    DiskFailure& disk_failure;
     ModelState& state;
     const GradientSums& sums;
     WeightGatherer& gatherer;

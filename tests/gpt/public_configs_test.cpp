@@ -36,7 +36,7 @@ TEST_CASE("every public config that zerort check accepts trains") {
     CHECK_HAS(result.metrics, R"("skipped": false)");
     ++trained;
   }
-  CHECK(trained >= 35);
+  CHECK(trained >= 42);
 }
 
 }  // namespace gpt::test

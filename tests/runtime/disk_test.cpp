@@ -11,7 +11,7 @@
 #include <random>
 #include <thread>
 
-#include "runtime/planning/estimate.hpp"
+#include "runtime/planning/fitting.hpp"
 #include "runtime/runtime.hpp"
 #include "tests/runtime/rig.hpp"
 #include "tests/support/scratch.hpp"
@@ -199,6 +199,22 @@ TEST_CASE("sums go to disk only if they do not fit, and the plan has the run's f
   });
 }
 
+TEST_CASE("the plan has the traffic of the rules that take whole tensors", "[cpu]") {
+  const Config config = config_for(
+      3, 1, {{"optimizer.type", GENERATE("Lamb", "Muon")}, kOptimizerOnDisk, kWeightsOnDisk});
+  Model model;
+  model.add_unit("unit").add("w", {16, 4096});
+  const Disk::Traffic planned =
+      estimate(settings_of(config), ModelSpec::snapshot(model, DType::bf16), {}, Medium::disk)
+          .disk_traffic;
+  World::run_threads(1, [&](World& world) {
+    Rig rig(world, config, {{"w", {16, 4096}}}, {}, Medium::disk);
+    train_from_weights(rig);
+    CHECK(Runtime::of(rig.engine).disk().traffic().read == planned.read);
+    CHECK(Runtime::of(rig.engine).disk().traffic().written == planned.written);
+  });
+}
+
 TEST_CASE("weights on disk are read ahead, and only once for each gather", "[cpu]") {
   std::vector<Tensor> tensors;
   tensors.reserve(8);
@@ -245,19 +261,30 @@ TEST_CASE("a checkpoint goes between disk and memory, on any ranks", "[cpu]") {
 }
 
 TEST_CASE("a failed disk is an error on all ranks, and nothing is saved or trained after it") {
-  enum class Next : std::uint8_t { step, evaluation, save, background_save, export_all, read };
-  const auto [writes, next] = GENERATE(
-      std::pair(true, Next::step), std::pair(false, Next::step), std::pair(false, Next::evaluation),
-      std::pair(false, Next::save), std::pair(false, Next::background_save),
-      std::pair(false, Next::export_all), std::pair(false, Next::read));
+  enum class Next : std::uint8_t {
+    step,
+    evaluation,
+    save,
+    background_save,
+    export_all,
+    read,
+    freeze
+  };
+  const auto [writes, next] =
+      GENERATE(std::pair(true, Next::step), std::pair(false, Next::step),
+               std::pair(false, Next::evaluation), std::pair(false, Next::save),
+               std::pair(false, Next::background_save), std::pair(false, Next::export_all),
+               std::pair(false, Next::read), std::pair(false, Next::freeze));
   CAPTURE(writes, next);
-  const Scratch folders[2];
+  const Scratch folders[4];
   const Scratch saved;
   const std::vector<Tensor> tensors{{"a", {5000}, "a"}, {"b", {5000}, "b"}};
-  const auto errors = on_ranks(2, [&, writes = writes, next = next](World& world) {
-    Rig rig(world,
-            config_for(next == Next::step ? 2 : 3, 2, on_disk_in(folders[world.rank()].path())),
-            tensors);
+  // Ranks of another data-parallel group must learn of a gather's error too.
+  const int tensor_ranks = next == Next::evaluation ? 2 : 1;
+  const auto errors = on_ranks(2 * tensor_ranks, [&, writes = writes, next = next](World& world) {
+    Keys keys = on_disk_in(folders[world.rank()].path());
+    keys.emplace_back("tensor_parallel.autotp_size", std::to_string(tensor_ranks));
+    Rig rig(world, config_for(next == Next::step ? 2 : 3, 2, keys), tensors);
     Checkpoints checkpoints(rig.engine, saved.path());
     train_from_weights(rig);
     if (world.rank() == 1) break_files(folders[1].path(), writes);
@@ -268,9 +295,10 @@ TEST_CASE("a failed disk is an error on all ranks, and nothing is saved or train
       if (next == Next::background_save) checkpoints.save_in_background();
       if (next == Next::export_all) export_weights(rig.engine, saved / "model.safetensors");
       if (next == Next::read) rig.read(0);
+      if (next == Next::freeze) rig.engine.freeze({rig.parameters[0]});
     });
-    return std::array{first, error_of([&] { checkpoints.save(); }),
-                      error_of([&] { train_from_weights(rig); })};
+    return std::array{first, error_of([&] { rig.weights(0); }),
+                      error_of([&] { checkpoints.save(); }), error_of([&] { rig.engine.step(); })};
   });
   for (const auto& of_rank : errors) {
     for (const std::string& error : of_rank) {

@@ -65,6 +65,17 @@ def test_stages_2_and_3_give_the_same_bits(precision):
     reference.check(second, second_trainer.read, tolerance=0.02)
 
 
+def test_state_on_disk_gives_the_bits_that_it_has_in_memory(folder):
+    on_disk = {"device": "nvme", "nvme_path": str(folder)}
+    zero = config(3)["zero_optimization"] | {"offload_optimizer": on_disk, "offload_param": on_disk}
+    runs = [start(3, "twice"), start(3, "twice", zero_optimization=zero)]
+    for module, trainer, _ in runs:
+        train(module, trainer, 3)
+    (first, first_trainer, _), (second, second_trainer, _) = runs
+    for one, other in zip(first.parameters(), second.parameters()):
+        assert torch.equal(first_trainer.read(one), second_trainer.read(other))
+
+
 @sharded_stages
 def test_gradients_are_released_during_the_backward_pass(stage):
     module, trainer, _ = start(stage)
