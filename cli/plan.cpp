@@ -58,7 +58,7 @@ struct Comparison {
   int chosen;
   std::optional<std::int64_t> memory;
   std::optional<LinkSpeeds> speeds;
-  /// If the config's stage does not fit in `memory`.
+  /// If the config's stage does not fit.
   std::string advice;
 
   template <class Cell>
@@ -136,6 +136,12 @@ struct Comparison {
       print_bytes("initial values, at start-up",
                   [](const Estimate& stage) { return stage.start_up_buffer; });
     }
+    if (const std::optional<std::int64_t> limit = settings.host_memory) {
+      fmt::print("Memory of a host\n");
+      print_bytes("all its ranks", [](const Estimate& stage) { return stage.host_bytes; });
+      print_row("  fits zerort.host_memory",
+                [&](const Estimate& stage) { return stage.host_bytes <= *limit ? "yes" : "no"; });
+    }
     if (std::ranges::any_of(stages, disk_space)) print_disk();
     print_communication(device);
     fmt::print("\n* is the config's stage. Activations are the model's own, and are left out.\n");
@@ -146,7 +152,7 @@ struct Comparison {
     if (settings.tensor_parallel_size > 1) {
       fmt::print("What the layers send for tensor parallelism is left out too.\n");
     }
-    if (!advice.empty()) fmt::print("For a rank, {}.\n", advice);
+    if (!advice.empty()) fmt::print("{}.\n", advice);
     if (settings.zero.offload_optimizer != Medium::device && !memory && !settings.host_memory &&
         (device != DeviceKind::cpu || settings.zero.uses_disk())) {
       fmt::print("Gradient sums are offloaded too if they do not fit: give --memory to see.\n");
@@ -174,6 +180,8 @@ struct Comparison {
       }
       entry["peak"] = stage.peak_bytes;
       if (memory) entry["fits"] = stage.peak_bytes <= *memory;
+      if (settings.host_memory)
+        entry["fits_host_memory"] = stage.host_bytes <= *settings.host_memory;
       const Communication& communication = stage.communication;
       entry["sent"] = {{"within_hosts", communication.sent().within_hosts},
                        {"between_hosts", communication.sent().between_hosts}};
@@ -235,8 +243,13 @@ void print_plan(const PlanArguments& arguments) {
   }
   for (const std::string& warning : settings.warnings) fmt::print(stderr, "warning: {}\n", warning);
   if (arguments.json) return comparison.print_json(settings);
-  if (comparison.stages[comparison.chosen].peak_bytes > room.device_bytes)
-    comparison.advice = what_would_fit(settings, model, cluster, room);
+  const Estimate& chosen = comparison.stages[comparison.chosen];
+  if (chosen.peak_bytes > room.device_bytes) {
+    comparison.advice = "For a rank, " + what_would_fit(settings, model, cluster, room);
+  } else if (chosen.host_bytes > settings.host_memory.value_or(INT64_MAX)) {
+    comparison.advice =
+        "For a host, " + what_would_fit_host(settings, model, cluster, room, chosen.host_bytes);
+  }
   print_job(settings, cluster, description);
   comparison.print_table(settings);
 }

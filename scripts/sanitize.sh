@@ -11,9 +11,9 @@ cmake -S . -B "$build" -G Ninja -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH
   -DZERORT_CUDA=OFF -DZERORT_MPI=OFF -DZERORT_LIBFABRIC=OFF -DZERORT_TORCH=OFF >/dev/null
 cmake --build "$build" --parallel "$(nproc)" --target "${@/%/_tests}"
 # All but the first take minutes here, on paths that other tests take too.
-left_out='MPI|stand-in for NCCL gets|launches of a hierarchical|7B on|an estimate has|all of it with simulated$'
+left_out='MPI|stand-in for NCCL gets|launches of a hierarchical|7B on|an estimate has|all of it with (simulated|cpu-disk|simulated-offload)$'
 # ThreadSanitizer sees within one process only, and the simulated GPU has a single lock.
-[[ $sanitizers != thread ]] || left_out+='|(processes|callback) conform|all of it with simulated'
+[[ $sanitizers != thread ]] || left_out+='|(processes|callback) conform|all of it with'
 IFS='|'
 TSAN_OPTIONS=halt_on_error=1 ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure \
   --no-tests=error --label-regex "^($*)\$" --exclude-regex "$left_out"

@@ -43,11 +43,12 @@ def fio_speed(folder: Path, size: int) -> float:
     def run(*patterns: str) -> float:
         command = ["fio", f"--directory={folder}", f"--size={size // len(patterns) >> 20}M"]
         command += ["--direct=1", "--ioengine=io_uring", "--bs=1M", "--iodepth=16"]
+        command += ["--output-format=json", "--eta=never"]
         for index, pattern in enumerate(patterns):
             command += [f"--name=fio{index}", f"--rw={pattern}"]
         # The engine's buffers are on huge pages, which can double a virtual disk's speed.
         huge_pages = PLAIN | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-        report = subprocess.check_output([*command, "--output-format=json"], env=huge_pages)
+        report = subprocess.check_output(command, env=huge_pages)
         milliseconds = max(job["job_runtime"] for job in json.loads(report)["jobs"])
         return float(size / milliseconds * 1000)
 

@@ -3,8 +3,10 @@
 #include <linux/magic.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
+#include <unistd.h>
 
 #include <filesystem>
+#include <utility>
 
 #include "base/fail.hpp"
 #include "comm/consensus.hpp"
@@ -44,6 +46,7 @@ dev_t file_system_of(const std::string& path) {
 
 void check_offload_paths(Settings& settings, Transport& everyone, const Log& log) {
   const Consensus consensus(everyone);
+  std::string warned_of;
   for (const OffloadFolder& folder : folders_of(settings.zero)) {
     const std::string given = fmt::format("{} is '{}'", folder.key, folder.path);
     // It is not made: on a host whose disk is not mounted, the files would fill the system's.
@@ -54,10 +57,13 @@ void check_offload_paths(Settings& settings, Transport& everyone, const Log& log
         fail("{}, which does not exist; make that folder, or name one on a local disk", given);
       if (error) fail("{}, which cannot be used: {}", given, error.message());
       if (type != std::filesystem::file_type::directory) fail("{}, which is not a folder", given);
+      if (::access(folder.path.c_str(), W_OK) != 0)
+        fail_errno<InputError>(given + ", which cannot be written");
     });
     const auto in_memory =
         consensus.gather("the check of a folder for offload", is_in_memory(folder.path) ? 1 : 0);
     if (std::ranges::find(in_memory, 1) - in_memory.begin() != everyone.rank()) continue;
+    if (std::exchange(warned_of, folder.path) == folder.path) continue;
     log.warn(given +
              ", which is in memory (tmpfs) and not on a disk. Its files take the host's memory, "
              "and the engine's plan does not count them");
@@ -93,8 +99,9 @@ void check_disk_space(const Settings& settings, const Estimate& planned, Transpo
       for (const Claim& claim : claims) {
         if (claim.host == host && claim.file_system == file_system) need += claim.bytes;
       }
-      const auto room = static_cast<std::int64_t>(std::filesystem::space(path).available);
-      if (need <= room) continue;
+      const std::filesystem::space_info space = std::filesystem::space(path);
+      const auto room = static_cast<std::int64_t>(space.available);
+      if (need <= room || space.capacity == 0) continue;  // Some file systems give no size.
       fail<MemoryError>("{} is '{}', whose disk has {} free, and the host's ranks need {} there",
                         key, path, format_bytes(room), format_bytes(need));
     }

@@ -38,6 +38,10 @@ std::vector<Settings> economies(const Settings& given, int ranks) {
     zero.offload_param = std::max(weights, given.zero.offload_param);
     ways.push_back(settings);
   }
+  if (!given.zero.uses_disk()) return ways;
+  // The buffers for a small model's files are larger than they are.
+  zero.offload_optimizer = zero.offload_param = device;
+  ways.insert(ways.end(), {settings, compacted(settings)});
   return ways;
 }
 
@@ -45,8 +49,9 @@ std::string changes_between(const Settings& from, const Settings& to, int ranks)
   std::vector<std::string> changes;
   if (to.zero.stage != from.zero.stage) changes.push_back(fmt::format("stage {}", to.zero.stage));
   const auto offload = [&](std::string_view block, Medium before, Medium after) {
-    if (after == before) return;
-    changes.push_back(fmt::format("{}.device {}", block, after == Medium::host ? "cpu" : "nvme"));
+    constexpr std::string_view kWords[] = {"none", "cpu", "nvme"};
+    if (after != before)
+      changes.push_back(fmt::format("{}.device {}", block, kWords[static_cast<int>(after)]));
   };
   offload("offload_optimizer", from.zero.offload_optimizer, to.zero.offload_optimizer);
   offload("offload_param", from.zero.offload_param, to.zero.offload_param);

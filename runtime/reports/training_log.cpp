@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 
@@ -33,6 +34,13 @@ void TrainingLog::start(const MemoryReport& memory, std::string_view reduction) 
   }
   if (!offloaded.empty())
     log_.announce(LogLevel::info, fmt::format("this rank has {}", fmt::join(offloaded, ", ")));
+  const std::string weights_on_disk = "weights" + std::string(kOnDisk);
+  if (settings.zero.offload_param == Medium::disk &&
+      std::ranges::count(memory.allocated, weights_on_disk, &MemoryUse::label) == 0) {
+    log_.announce(LogLevel::info,
+                  "zero_optimization.offload_param: no effect here; each weight either stays "
+                  "gathered, or is cast from a master that is not offloaded");
+  }
   if (job_.groups.copies_weights()) {
     log_.announce(LogLevel::info,
                   fmt::format("each group of {} rank(s) keeps a copy of the weights",

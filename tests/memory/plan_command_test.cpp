@@ -128,6 +128,9 @@ TEST_CASE("plan gives the space and the traffic on disk") {
   const std::string optimizer =
       R"(zero_optimization.offload_optimizer={"device": "nvme", "nvme_path": "/nvme"})";
   const Finished run = run_plan({"--parameters", "1B", "--ranks", "2", "--set", optimizer});
+  const Finished tight = run_plan({"--parameters", "1B", "--ranks", "2", "--set", optimizer,
+                                   "--set", "zerort.host_memory=100MiB"});
+  CHECK_HAS(tight.out, "For a host, this config needs ");
   // Of a rank's 500 million, a whole master and two moments go each way: 12 bytes.
   CHECK_HAS(run.out,
             "  space                                  -     5.6 GiB     5.6 GiB     5.6 GiB");

@@ -35,6 +35,12 @@ TEST_CASE("a plan beyond zerort.host_memory is refused, with a stage that does f
   }
   CHECK(start(2, "20MiB")[1] == "(no error)");
   CHECK_HAS(start(3, "10 MB")[1], "with zerort.state compact");
+  CHECK_HAS(error_of([] {
+              const Config config =
+                  config_for(3, 1, {kAdam, kOptimizerOnDisk, {"zerort.host_memory", "2MiB"}});
+              const Rig rig(World::from_environment(), config, layers_of(1, 1 << 16));
+            }),
+            "with zero_optimization's offload_optimizer.device none");
   CHECK_HAS(start(2, "1 MB")[1], "so it needs smaller units or more hosts");
 }
 
