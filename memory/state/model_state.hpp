@@ -71,6 +71,8 @@ class ModelState {
   void fetch_shards(std::vector<ShardRun> shards, Stream stream);
   /// Starts reading for the calls of fetch_shards() that will probably come next.
   void expect_shards(std::vector<std::vector<ShardRun>> gathers);
+  /// Drops all that has been read ahead.
+  void forget_fetched();
   /// Where a gather finds one that has been fetched. Null if it is not this rank's to give.
   Encoded shard(const ShardRun& shard) const;
   /// Takes gathered weights into this rank's part of its group's copy.
@@ -166,7 +168,6 @@ class ModelState {
   void allocate_staging(const Allocator& allocator);
   BatchLimits batch_limits(std::int64_t capacity) const;
   BatchLimits tile_limits() const;
-  void forget_fetched();
   void list_ranges(const PieceRun& run, const TileAccess& access, Stager::Batch& ranges) const;
   Stager::Batch ranges_of(std::span<const SumRun> sums) const;
   Stager::Batch ranges_of(std::span<const ShardRun> shards, bool written) const;

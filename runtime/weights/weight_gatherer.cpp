@@ -84,6 +84,7 @@ void WeightGatherer::refresh(std::span<const std::size_t> parameters, Stream str
   const Job& job = parts_.job;
   const auto& [device, reduce_stream, gather_stream] = parts_.streams;
   device.order(reduce_stream, gather_stream);
+  parts_.state.forget_fetched();  // A group's copy is outdated by what other ranks have written.
 
   std::vector<GatherPiece> pieces;
   std::set<std::size_t> flat_tensors;
