@@ -19,13 +19,13 @@
 namespace zerort::test {
 namespace {
 
-/// With buckets of 128 Ki elements, the first takes several batches and rounds on every rank.
+/// With buckets of 128 Ki elements, the first and the last take several batches.
 std::vector<Tensor> tensors_for_disk() {
   const auto wave = [](std::span<float> values) {
     for (std::size_t i = 0; i < values.size(); ++i)
       values[i] = static_cast<float>(i * 37 % 101) / 97;
   };
-  return {{"table", {600'011}, "a", {.init = wave}},
+  return {{"table", {300'011}, "a", {.init = wave}},
           {"bias", {7}, "a", {.init = wave}},
           {"matrix", {24, 1001}, "b", {.init = wave}},
           {"frozen", {9001}, "b", {.init = wave, .frozen = true}},
@@ -99,7 +99,7 @@ void break_files(const std::filesystem::path& folder, bool writes) {
 
 }  // namespace
 
-TEST_CASE("state on disk trains to the bits that it has in memory", "[large]") {
+TEST_CASE("state on disk trains to the bits that it has in memory") {
   struct Case {
     int stage;
     int ranks;

@@ -15,6 +15,12 @@ std::vector<Tensor> layers_of(int count, std::int64_t elements,
   return tensors;
 }
 
+/// At 8 bytes each.
+std::int64_t too_many_elements() {
+  const AvailableMemory available = available_memory();
+  return (available.bytes + available.swap_bytes) / 4;
+}
+
 }  // namespace
 
 TEST_CASE("a plan beyond zerort.host_memory is refused, with a stage that does fit", "[cpu]") {
@@ -68,7 +74,7 @@ TEST_CASE("a plan beyond the host is left to the caller's own allocator", "[cpu]
       throw MemoryError("the arena is full");
     };
     const ParameterOptions local{.placement = Placement::rank_local};
-    const std::vector<Tensor> tensors = layers_of(1, std::int64_t{1} << 39, local);
+    const std::vector<Tensor> tensors = layers_of(1, too_many_elements(), local);
     CHECK_HAS(error_of([&] { const Rig rig(world, config_for(2, 1), tensors, options); }),
               "the arena is full");
   });
@@ -79,7 +85,7 @@ TEST_CASE("a plan beyond the host is refused before anything is initialised", "[
   for (const std::string& error : on_ranks(2, [&](World& world) {
          // Rank 0 alone is too large.
          std::vector<Tensor> tensors = layers_of(1, 8, untouched);
-         const std::int64_t elements = std::int64_t{1} << (world.rank() == 0 ? 39 : 2);
+         const std::int64_t elements = world.rank() == 0 ? too_many_elements() : 4;
          tensors.push_back({"expert", {elements}, "0", {.placement = Placement::rank_local}});
          return error_of([&] { const Rig rig(world, config_for(2, 2), tensors); });
        })) {
