@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
@@ -96,6 +96,12 @@ class Weight(Holder):
         self.version = 0
         self._window: torch.Tensor | None = None
 
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            f"'{self.name}' belongs to an engine, so neither it nor its module can be pickled; "
+            "save a state_dict(), or use save_16bit_model() or Trainer.export()"
+        )
+
     @property
     def outside(self) -> bool:
         """Whether it belongs to a module that is no unit, and so is always gathered."""
@@ -115,7 +121,8 @@ class Weight(Holder):
         torch._C._set_storage_data_ptr_access_error_msg(
             self._absent.untyped_storage()._cdata,
             f"'{self.name}' is sharded at stage 3, and was used outside a call of its unit; gather "
-            "it first, or choose a unit that holds this use too",
+            "it first, or choose a unit that holds this use too, by Trainer's units= or "
+            "DeepSpeed's set_z3_leaf_modules()",
         )
         self.version = parameter._version
         set_holder(self)
@@ -126,13 +133,11 @@ class Weight(Holder):
         if self.scopes > 1:
             return
         # Autograd has saved views of the weight, and only their common storage can move them all.
+        if self._window is None:
+            self._window = self._new_window()
         if self._copied():
-            if self._window is None:
-                self._window = torch.empty(self.shape, dtype=self.dtype, device=self.owner.device)
             self._window.untyped_storage().resize_(self._window.nbytes)
             self._window.copy_(self._engine_memory())
-        elif self._window is None:
-            self._window = self._engine_memory()
         elif self._window.data_ptr() != self.owner.engine.address(self.handle):
             moved = self._engine_memory().untyped_storage()
             self._window.untyped_storage()._swap_data_ptr_(moved)  # type: ignore[attr-defined]
@@ -157,6 +162,13 @@ class Weight(Holder):
 
     def _copied(self) -> bool:
         return not _STORAGE_CAN_MOVE and self.owner.stage == 3 and not self.outside
+
+    def _new_window(self) -> torch.Tensor:
+        # The first call may be an evaluation, and training must be able to use the same tensor.
+        with torch.inference_mode(False):
+            if self._copied():
+                return torch.empty(self.shape, dtype=self.dtype, device=self.owner.device)
+            return self._engine_memory()
 
     def _engine_memory(self) -> torch.Tensor:
         device = self.owner.device

@@ -44,6 +44,12 @@ def initialize(
     source = next((each for each in sources if each is not None), None)
     if model is None or source is None:
         raise InputError("initialize() needs a model and a config")
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            raise InputError(
+                f"'{name}' is on the meta device, and has no values; build the model within "
+                "zero.Init, or give its weights to zerort.Trainer"
+            )
     init_distributed(distributed_port=distributed_port)
     if world().size() != torch.distributed.get_world_size():
         raise InputError("torch.distributed was started with other ranks after zerort had joined")
@@ -92,6 +98,7 @@ class DeepSpeedEngine(nn.Module):
         self._boundary: bool | None = None
         self._grad_norm: float | None = None
         self._config = config
+        self._destroyed = False
 
         if client is not None and not isinstance(client, torch.optim.Optimizer):
             client = client(model.parameters() if parameters is None else parameters)
@@ -110,6 +117,11 @@ class DeepSpeedEngine(nn.Module):
         if client is not None or self.config.get("optimizer"):
             chosen = model.parameters() if parameters is None else parameters
             self.optimizer = EngineOptimizer(config, self.config, chosen, client)
+            if strangers := set(self.optimizer.parameters()) - set(model.parameters()):
+                raise InputError(
+                    f"the optimizer has {len(strangers)} of its parameters from outside the model; "
+                    "register them in the module, and make the optimizer after any is replaced"
+                )
 
         self._attached = Attachment(
             model,
@@ -147,34 +159,37 @@ class DeepSpeedEngine(nn.Module):
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> torch.Tensor:
-        if self.optimizer is None:
-            raise InputError(
-                "backward() needs an optimizer, in the config or given to initialize()"
-            )
+        self._optimizer_for("backward()")
         if scale_wrt_gas and self._accumulation > 1:
             loss = loss.float() / self._accumulation
         backward(loss, [self._attached], retain_graph)
         return loss
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
-        if self.optimizer is None:
-            raise InputError("step() needs an optimizer, in the config or given to initialize()")
+        optimizer = self._optimizer_for("step()")
         boundary = self.is_gradient_accumulation_boundary()
         self.micro_steps += 1
         if not boundary:
             return
         if not self._attached.awaits_update:
             self._attached.finish_gradients()
-        self.optimizer.send_groups()
+        optimizer.send_groups()
         result = self._attached.apply()
-        self._grad_norm, self.optimizer.overflow = result.grad_norm, result.skipped
-        self.optimizer.follow_schedule()
+        self._grad_norm, optimizer.overflow = result.grad_norm, result.skipped
+        optimizer.follow_schedule()
         if self._steps_a_scheduler() and not result.skipped:
             self.lr_scheduler.step(**(lr_kwargs or {}))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self.optimizer:
             self.optimizer.zero_grad()
+
+    def _optimizer_for(self, call: str) -> EngineOptimizer:
+        if self._destroyed:
+            raise InputError(f"{call} came after the engine's destroy()")
+        if self.optimizer is None:
+            raise InputError(f"{call} needs an optimizer, in the config or given to initialize()")
+        return self.optimizer
 
     def _steps_a_scheduler(self) -> bool:
         return self.lr_scheduler is not None and not isinstance(self.lr_scheduler, ConfigSchedule)
@@ -205,6 +220,7 @@ class DeepSpeedEngine(nn.Module):
     def destroy(self) -> None:
         """The module keeps the engine's weights until it goes, or is given to another engine."""
         self.optimizer = self.lr_scheduler = None
+        self._destroyed = True
 
     @property
     def global_steps(self) -> int:
@@ -274,6 +290,7 @@ class DeepSpeedEngine(nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         if self._config.stage() == 3 and not self.zero_gather_16bit_weights_on_model_save():
+            warnings.warn("nothing was saved: stage3_gather_16bit_weights_on_model_save is off")
             return False
         state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
         with together("saving the model"):
@@ -290,6 +307,11 @@ class DeepSpeedEngine(nn.Module):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
+        if self._attached.has_gradients():
+            raise InputError(
+                "save_checkpoint() came between backward() and its update; save after a step() "
+                "that ends a window of gradient accumulation"
+            )
         groups = self.optimizer.param_groups if self.optimizer else []
         state = checkpoints.LoopState(
             clients=[dict(client_state or {})],

@@ -1,6 +1,7 @@
 import argparse
 import importlib.metadata
 import json
+import pickle
 import re
 import shutil
 import sys
@@ -277,6 +278,38 @@ def test_patching_too_late_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "accelerate", object())
     with pytest.raises(zerort.InputError, match="accelerate was imported before"):
         zerort.patch_deepspeed()
+
+
+def test_training_may_follow_a_first_evaluation_in_inference_mode():
+    module, reference = seeded(Network), Reference(seeded(Network))
+    engine, *_ = deepspeed.initialize(model=module, config=config(3))
+    with torch.inference_mode():
+        engine(0)
+    train(engine, 2)
+    reference.train(2)
+    reference.check(module, values)
+
+
+def test_common_mistakes_are_named(folder):
+    with pytest.raises(zerort.InputError, match="'weight' is on the meta device"):
+        deepspeed.initialize(model=torch.nn.Linear(2, 2, device="meta"), config=config(2))
+    stale = torch.optim.AdamW(Network().parameters())
+    with pytest.raises(zerort.InputError, match="parameters from outside the model"):
+        deepspeed.initialize(model=Network(), optimizer=stale, config=config(2))
+    engine, *_ = deepspeed.initialize(model=Network(), config=config(3))
+    with pytest.raises(zerort.InputError, match="'last.bias' belongs to an engine"):
+        pickle.dumps(engine.module.last.bias)
+    with pytest.warns(UserWarning, match="nothing was saved"):
+        assert not engine.save_16bit_model(folder)
+    engine.backward(engine(0))
+    engine.step()
+    with pytest.raises(zerort.InputError, match="ends a window of gradient accumulation"):
+        engine.save_checkpoint(folder)
+    engine.backward(engine(1))
+    engine.step()
+    engine.destroy()
+    with pytest.raises(zerort.InputError, match="after the engine's destroy"):
+        engine.step()
 
 
 def test_what_is_not_supported_is_named():
