@@ -80,7 +80,8 @@ std::vector<StoredTensor> read_safetensors_header(const File& file) {
     StoredTensor tensor{.info = {.name = std::string(entry.key()), .shape = entry["shape"].shape()},
                         .offset = data_start + begin};
     const std::string type_name = entry["dtype"].text();
-    if (const auto type = safetensors_type(type_name)) {
+    // A model declares its masks as u8, and PyTorch stores the same bytes as BOOL.
+    if (const auto type = safetensors_type(type_name == "BOOL" ? "U8" : type_name)) {
       tensor.info.type = *type;
       const std::int64_t needed = bytes_of(*type, tensor.info.shape.elements());
       if (needed != end - begin) {

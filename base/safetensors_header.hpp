@@ -22,7 +22,7 @@ constexpr std::int64_t kMostOwnJsonBytes = 1'000'000'000;
 struct StoredTensor {
   TensorInfo info;
   std::int64_t offset = 0;  ///< Of its first byte in the file.
-  /// The file's name for a type that DType lacks, such as "BOOL". `info.type` then means nothing.
+  /// The file's name for a type that DType lacks, such as "I16". `info.type` then means nothing.
   std::string foreign_type;
 };
 

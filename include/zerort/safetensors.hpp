@@ -30,7 +30,7 @@ class ZERORT_API SafetensorsReader {
 
   /// Sorted.
   std::span<const std::string> names() const;
-  /// Null if there is no such tensor. Throws for one whose type DType lacks, such as BOOL.
+  /// Null if there is no such tensor. BOOL counts as u8. Throws for another type that DType lacks.
   const TensorInfo* find(std::string_view name) const;
   /// Fills a host view with the tensor's elements from `first` on, converting among f32, bf16 and
   /// f16.

@@ -33,15 +33,16 @@ void write_floats(const std::filesystem::path& file, const std::string& name,
 
 TEST_CASE("a file made by hand from the format's description is read") {
   const Scratch scratch;
-  // 1.0 and -2.0 as BF16, then 1.5 as FP32, and one BOOL.
+  // 1.0 and -2.0 as BF16, then 1.5 as FP32, one BOOL and one FP8.
   set_contents(scratch / "f", raw_file(R"({"__metadata__":{"k":"v"},
       "z":{"dtype":"BF16","shape":[1,2],"data_offsets":[0,4]},
       "mask":{"dtype":"BOOL","shape":[1],"data_offsets":[8,9]},
+      "q":{"dtype":"F8_E5M2","shape":[1],"data_offsets":[9,10]},
       "s":{"dtype":"F32","shape":[],"data_offsets":[4,8]}}  )",
-                                       std::string("\x80\x3F\x00\xC0\x00\x00\xC0\x3F\x01", 9)));
+                                       std::string("\x80\x3F\x00\xC0\x00\x00\xC0\x3F\x01?", 10)));
   const SafetensorsReader reader(scratch / "f");
   CHECK(std::vector(reader.names().begin(), reader.names().end()) ==
-        std::vector<std::string>{"mask", "s", "z"});
+        std::vector<std::string>{"mask", "q", "s", "z"});
   CHECK(reader.find("z")->shape == Shape{1, 2});
   CHECK(reader.find("z")->type == DType::bf16);
   CHECK(reader.find("absent") == nullptr);
@@ -51,7 +52,10 @@ TEST_CASE("a file made by hand from the format's description is read") {
   CHECK(two == std::vector<float>{1, -2});
   reader.read("s", one);
   CHECK(one[0] == 1.5F);
-  CHECK_HAS(error_of<InputError>([&] { reader.find("mask"); }), "mask is of type BOOL");
+  std::vector<std::uint8_t> mask(1);
+  reader.read("mask", mask);
+  CHECK(mask[0] == 1);
+  CHECK_HAS(error_of<InputError>([&] { reader.find("q"); }), "q is of type F8_E5M2");
   CHECK_HAS(error_of<InputError>([&] { reader.read("y", one); }), "has no tensor y");
   CHECK_HAS(error_of<InputError>([&] { reader.read("z", two, 1); }), "z has 2 elements");
   CHECK_HAS(error_of<InputError>([&] { reader.read("z", one, -1); }), "z has 2 elements");
