@@ -269,8 +269,21 @@ void BackwardPass::issue() {
   }
 }
 
+// Few models use a layer's parameters in the order of their declaration, and nobody need mend that.
+std::int64_t BackwardPass::elements_held_in_any_order() const {
+  const ModelSpec& model = parts_.job.model;
+  std::int64_t most = 2 * parts_.job.plan.bucket_elements();
+  if (model.units.size() == 1) return most;
+  for (const auto& unit : model.units) {
+    std::int64_t elements = 0;
+    for (const std::size_t index : unit.parameters) elements += model.parameters[index].elements();
+    most = std::max(most, elements);
+  }
+  return most;
+}
+
 void BackwardPass::warn_of_late_gradient() {
-  const std::optional<std::size_t> bucket = queue_.obstacle();
+  const std::optional<std::size_t> bucket = queue_.obstacle(tolerated_elements_);
   if (!bucket) return;
   warned_ = true;
   const std::vector<std::size_t>& members = parts_.job.plan.buckets()[*bucket].parameters;

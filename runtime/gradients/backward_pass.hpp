@@ -88,6 +88,7 @@ class BackwardPass {
   void stop_awaiting(std::size_t parameter);
   void settle_overdue();
   void issue();
+  std::int64_t elements_held_in_any_order() const;
   void warn_of_late_gradient();
 
   const Parts parts_;
@@ -97,6 +98,7 @@ class BackwardPass {
   std::map<std::size_t, std::int64_t> expected_;  // By parameter: within how many moves.
   int passes_ended_ = 0;
   bool under_way_ = false;
+  std::int64_t tolerated_elements_ = elements_held_in_any_order();
   bool warned_ = false;
 };
 

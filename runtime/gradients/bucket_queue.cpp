@@ -74,8 +74,8 @@ std::optional<std::size_t> BucketQueue::pop() {
   return sequence_[popped_++];
 }
 
-std::optional<std::size_t> BucketQueue::obstacle() const {
-  if (plan_.groups().weights || held_elements_ <= 2 * plan_.bucket_elements()) return std::nullopt;
+std::optional<std::size_t> BucketQueue::obstacle(std::int64_t tolerated) const {
+  if (plan_.groups().weights || held_elements_ <= tolerated) return std::nullopt;
   return in_order_;
 }
 

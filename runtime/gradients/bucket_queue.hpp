@@ -43,8 +43,8 @@ class BucketQueue {
   void admit_all();
 
   std::optional<std::size_t> pop();
-  /// The bucket that others are waiting behind, once they hold enough to matter.
-  std::optional<std::size_t> obstacle() const;
+  /// The bucket that others are waiting behind, once they hold more than so many elements.
+  std::optional<std::size_t> obstacle(std::int64_t tolerated) const;
 
  private:
   struct Waiting {

@@ -158,6 +158,20 @@ TEST_CASE("a late gradient is warned of once, and one declared unused holds noth
   if (!declare) CHECK_HAS(warnings[0], "'h2.bias' is late");
 }
 
+TEST_CASE("gradients that are out of order only within their unit get no warning") {
+  const int warnings = on_ranks(1, [&](World& world) {
+    int count = 0;
+    Rig rig(world, config_for(2, 1, {bucket(1000)}), layers(3),
+            {.log = [&](LogLevel level, std::string_view) {
+              count += level == LogLevel::warning ? 1 : 0;
+            }});
+    for (const std::size_t tensor : {4, 5, 2, 3, 0, 1}) rig.give(tensor, 1);
+    rig.engine.step();
+    return count;
+  })[0];
+  CHECK(warnings == 0);
+}
+
 TEST_CASE("an observer sees each gradient become ready, and be released right after") {
   const Config config =
       config_for(GENERATE(1, 2), 2, {{"zero_optimization.overlap_comm", "false"}});
