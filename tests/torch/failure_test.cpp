@@ -48,13 +48,18 @@ std::string cause_of(Mishap mishap) {
   if (mishap == Mishap::backward) return "a mishap";
   if (mishap == Mishap::loss_shape) return "shape [3]";
   if (mishap == Mishap::loss_detached) return "NoGradGuard";
-  return mishap == Mishap::own_check ? "'gain' was frozen" : "forward";
+  return mishap == Mishap::own_check ? "'gain' was frozen" : "forward pass";
+}
+
+bool trainer_sees(Mishap mishap, int stage) {
+  if (mishap == Mishap::in_unit) return stage == 3;
+  return mishap != Mishap::between_units && mishap != Mishap::in_loss;
 }
 
 /// Trains as `recipe` says, with a failed step after the first `good_steps`.
 void check_step_is_discarded(const Recipe& recipe, Mishap mishap, int good_steps, bool everywhere,
-                             bool on_engine = false) {
-  CAPTURE(recipe.stage, mishap, good_steps, everywhere, on_engine);
+                             bool on_engine = false, bool told = false) {
+  CAPTURE(recipe.stage, mishap, good_steps, everywhere, on_engine, told);
   const int rounds = recipe.micro_batches / 2;
   std::string caught[2];
   std::string errors[2];
@@ -73,6 +78,9 @@ void check_step_is_discarded(const Recipe& recipe, Mishap mishap, int good_steps
     run_rounds(0, good_steps * rounds);
     if (everywhere || rank == 1) net.mishap = mishap;
     caught[rank] = thrown_by([&] { net.run_backward(trainer); });
+    if (!caught[rank].empty() && (told || !trainer_sees(mishap, recipe.stage))) {
+      trainer.engine().fail_step("the forward pass or backward() threw: " + caught[rank]);
+    }
     net.mishap.reset();
     net.gain.set_requires_grad(true);
     errors[rank] = thrown_by<InputError>([&] {
@@ -98,6 +106,8 @@ TEST_CASE("whatever backward() throws, the step is discarded on every rank, and 
   check_step_is_discarded(recipe, mishap, 0, /*everywhere=*/false);
   check_step_is_discarded(recipe, mishap, 1, /*everywhere=*/true);
   check_step_is_discarded(recipe, mishap, 1, /*everywhere=*/false, /*on_engine=*/true);
+  check_step_is_discarded(recipe, mishap, 1, /*everywhere=*/false, /*on_engine=*/false,
+                          /*told=*/true);
 }
 
 TEST_CASE("an exception in the forward pass discards the step too") {
@@ -105,6 +115,36 @@ TEST_CASE("an exception in the forward pass discards the step too") {
   const Mishap mishap = GENERATE(Mishap::in_unit, Mishap::between_units, Mishap::in_loss);
   check_step_is_discarded(recipe, mishap, 0, /*everywhere=*/true);
   check_step_is_discarded(recipe, mishap, 1, /*everywhere=*/false);
+}
+
+TEST_CASE("a loop that leaves out backward() gives no gradient, and is warned once") {
+  const int stage = GENERATE(0, 1, 2, 3);
+  std::vector<std::string> warnings[2];
+  Tensors masters[2];
+  const auto train = [&](bool leaves_out) {
+    World::run_threads(2, [&](World& world) {
+      const int rank = world.rank();
+      Recipe recipe{.stage = stage, .micro_batches = 2};
+      recipe.options.engine.log = [&](LogLevel level, std::string_view line) {
+        if (level == LogLevel::warning) warnings[rank].emplace_back(line);
+      };
+      Fragile net;
+      TorchTrainer trainer = recipe.trainer(world, net);
+      for (int step = 0; step < 4; ++step) {
+        const Tensor loss = loss_of(net, 2 * step + rank);
+        const bool wanted = step % 2 == 1 || (rank == 1 && stage < 3);
+        if (wanted || !leaves_out) trainer.backward(wanted ? loss : Tensor());
+        trainer.step();
+      }
+      masters[rank] = masters_of(trainer, net);
+    });
+    return masters[0];
+  };
+  const Tensors expected = train(/*leaves_out=*/false);
+  CHECK(warnings[0].empty());
+  CHECK(distance(train(/*leaves_out=*/true), expected) == 0);
+  REQUIRE(warnings[0].size() == 1);
+  CHECK_HAS(warnings[0][0], "a forward pass with no backward()");
 }
 
 TEST_CASE("a backward pass that throws between two parameters moves neither") {

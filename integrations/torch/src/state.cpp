@@ -232,12 +232,9 @@ void TorchState::fail_if_unfinished() {
   if (const std::optional<std::string> cause = round().refusal) {
     run_backward({}, std::array{this});
     engine_.fail_step(*cause);
-  } else if (!round_.backward &&
-             (tape_.awaits_backward() || (round_.forward && engine_.micro_batch()))) {
-    // The tape may be only the start of the pass, so the rest is left to the engine.
-    engine_.fail_step(
-        "a forward pass was not followed by TorchTrainer::backward(); did it throw? To give no "
-        "gradient on purpose, call backward({})");
+  } else if (!round_.backward && round_.interrupted) {
+    // The tape has only the start of the pass, so the rest is left to the engine.
+    engine_.fail_step("an exception left a TorchUnit's forward pass");
   }
 }
 
@@ -245,7 +242,14 @@ StepResult TorchState::step(StepOptions options) {
   if (generation_ != nullptr) throw InputError("step() was called within generate()");
   if (options.stream == Stream{}) options.stream = current_stream(device_);
   fail_if_unfinished();
+  // A loop may do this on purpose, and nothing tells it from one that has caught an exception.
+  const bool lacks_backward = round_.forward && !round_.backward && engine_.micro_batch();
   const StepResult result = engine_.step(options);
+  if (lacks_backward && !std::exchange(warned_of_no_backward_, true)) {
+    warn_(
+        "step() followed a forward pass with no backward(), so this rank gave no gradient. Call "
+        "backward({}) if that is meant, and Engine::fail_step() if the pass threw");
+  }
   for (TorchWeight& weight : declared_.weights) weight.note_step(engine_.version(weight.handle()));
   return result;
 }

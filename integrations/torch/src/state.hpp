@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -62,6 +63,8 @@ class TorchState : public std::enable_shared_from_this<TorchState> {
   /// Throws InputError if the program has changed the module behind the engine's back.
   void check_module();
   void fail_backward(const std::string& cause);
+  /// An exception has left a unit. The step fails, unless a backward pass follows.
+  void note_interruption() { round_.interrupted = true; }
 
   /// Takes the gradients, while this trainer's backward pass runs.
   TorchIntake* intake = nullptr;
@@ -75,6 +78,7 @@ class TorchState : public std::enable_shared_from_this<TorchState> {
     bool forward = false;
     /// The next node's number when the last backward pass began.
     std::optional<std::uint64_t> backward;
+    bool interrupted = false;
     bool failed = false;
     std::optional<std::string> refusal;
   };
@@ -96,6 +100,7 @@ class TorchState : public std::enable_shared_from_this<TorchState> {
   TorchTape tape_;
   Round round_;
   std::set<std::string> latecomers_;
+  bool warned_of_no_backward_ = false;
   TorchGeneration* generation_ = nullptr;
 };
 
@@ -103,12 +108,15 @@ struct TorchScope::Open {
   Open(std::shared_ptr<TorchState> owner, std::shared_ptr<BoundScope> opened)
       : state(std::move(owner)), bound(std::move(opened)) {}
   ~Open() {
-    if (visit) state->tape().leave(*visit);
+    if (!visit) return;
+    state->tape().leave(*visit);
+    if (visit->recorded && std::uncaught_exceptions() > exceptions) state->note_interruption();
   }
 
   std::shared_ptr<TorchState> state;
   std::shared_ptr<BoundScope> bound;
   std::optional<TorchVisit> visit;
+  int exceptions = std::uncaught_exceptions();
 };
 
 }  // namespace zerort

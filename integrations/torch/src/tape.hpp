@@ -36,8 +36,7 @@ class TorchTape {
   /// The visits since the tick `start` now all belong to one node.
   void merge(std::uint64_t start, std::uint64_t node);
 
-  /// Whether a forward pass still waits for its first backward pass.
-  bool awaits_backward() const { return !waiting_.empty(); }
+  /// The forward passes that still wait for their first backward pass will get none.
   void stop_waiting();
 
   enum class Purpose : std::uint8_t {

@@ -109,7 +109,7 @@ class TorchTrainer {
   /// If it throws, the next boundary discards the step, and throws InputError on every rank.
   void backward(const at::Tensor& loss);
   /// Collective. Engine::step(), on the current stream unless `options` names another.
-  /// A forward pass that no backward() has followed fails the step.
+  /// With no backward() before it, this rank gives no gradient.
   StepResult step(StepOptions options = {});
 
   /// Collective at stage 3. The whole model, so that one rank can run or save it alone.
