@@ -132,6 +132,19 @@ TEST_CASE("a view of a weight that is older than the trainer is refused by name"
   CHECK(copy.equal(Stack().second->weight));
 }
 
+TEST_CASE("a weight's older detach() or data() is good until the first update") {
+  Recipe recipe = at_each_stage();
+  recipe.type = GENERATE("fp32", "bf16");
+  Stack net;
+  const Tensor aliases[] = {net.second->weight.detach(), net.second->weight.data()};
+  TorchTrainer trainer = recipe.trainer(lone_rank(), net);
+  for (const Tensor& alias : aliases) CHECK(alias.equal(Stack().second->weight));
+  run_steps(trainer, net, 1);
+  for (const Tensor& alias : aliases) {
+    CHECK_HAS(any_error_of([&] { (void)alias.sum(); }), "this view of 'second.weight' is older");
+  }
+}
+
 TEST_CASE("a frozen weight's older view is good for as long as it has the weight's values") {
   Recipe recipe = at_each_stage();
   const bool initialised = GENERATE(false, true);

@@ -50,7 +50,7 @@ void guard_aliases(std::span<TorchWeight> weights, std::span<const at::Tensor> f
     if (storage.use_count() == parts.count || parts.bytes == 0) continue;
     if (parts.bytes < storage.nbytes()) {
       warn("'" + weight.name() + "' was part of a larger tensor, whose views do not follow it");
-    } else if (weight.frozen()) {
+    } else if (weight.frozen() || !weight.was_in_graph()) {
       weight.set_aliases({weight.name(), former[index]});
     } else {
       TorchAliases(weight.name(), former[index]).forbid();

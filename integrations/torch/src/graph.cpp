@@ -144,6 +144,10 @@ void differentiate(const at::Tensor& loss, double scale) {
   (scale == 1 ? loss : loss.to(c10::kFloat).mul(scale)).backward();
 }
 
+bool is_in_graph(const at::Tensor& leaf) {
+  return autograd::impl::try_get_grad_accumulator(leaf) != nullptr;
+}
+
 void take_gradients(const at::Tensor& leaf, std::function<void()> take) {
   autograd::impl::set_post_acc_grad_hooks(leaf,
                                           std::make_unique<AfterAccumulation>(std::move(take)));

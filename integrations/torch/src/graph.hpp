@@ -67,6 +67,9 @@ class TorchGraph {
 /// oldest. A leaf's gradient is accumulated as soon as it is whole.
 void differentiate(const at::Tensor& loss, double scale);
 
+/// Whether a tensor that was computed from the leaf, such as a view, still passes gradients to it.
+bool is_in_graph(const at::Tensor& leaf);
+
 /// Has `take` called whenever autograd has added to the leaf's `.grad`.
 void take_gradients(const at::Tensor& leaf, std::function<void()> take);
 void stop_taking_gradients(const at::Tensor& leaf);

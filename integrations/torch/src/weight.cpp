@@ -50,6 +50,7 @@ void TorchWeight::attach(c10::Device device, std::int64_t version) {
       c10::Storage(storage_), c10::DispatchKeySet(options.computeDispatchKey()), options.dtype());
   window.unsafeGetTensorImpl()->set_sizes_contiguous(tensor_.sizes());
 
+  was_in_graph_ = is_in_graph(tensor_);
   tensor_.mutable_grad().reset();
   tensor_.set_data(window);
   tensor_.set_requires_grad(!frozen_);

@@ -32,6 +32,8 @@ class TorchWeight {
   /// Drops the tensor's own values, which the engine has at `version`. Reading it is an error until
   /// show().
   void attach(c10::Device device, std::int64_t version);
+  /// Whether a view that is older than attach() may pass gradients to it.
+  bool was_in_graph() const { return was_in_graph_; }
   void set_aliases(TorchAliases aliases) { aliases_ = std::move(aliases); }
   /// Gives the tensor its own copy, if it is being shown.
   void detach() noexcept;
@@ -71,6 +73,7 @@ class TorchWeight {
   Parameter handle_;
   DType type_;
   bool frozen_;
+  bool was_in_graph_ = false;
   c10::intrusive_ptr<c10::StorageImpl> storage_;
   int scopes_ = 0;
   TorchAliases aliases_;
