@@ -64,6 +64,25 @@ TEST_CASE("an export from a tensor group loads as the same weights on other rank
   CHECK((run(3, shipped_config("zero2.json"), again).weights == trained.weights));
 }
 
+TEST_CASE("an export replaces one of release 96dbe43, but not a model that transformers saved") {
+  const Scratch scratch;
+  Options options = small_model();
+  options.run.export_folder = scratch.path();
+  for (const char* name : {"config.json", "merges.txt", "vocab.json"})
+    write_file(scratch / name, "");
+  // The length of a header, and how each writer begins it.
+  const std::string start = std::string(8, ' ') + R"({"__metadata__":{"format":"pt"},)";
+  write_file(scratch / "model.safetensors",
+             start + R"("transformer.h.0.attn.c_attn.bias":{"dtype":"F32","shape":[48],)");
+  CHECK_HAS(refusal(options), "that would replace its config.json");
+
+  write_file(scratch / "model.safetensors",
+             start + R"("transformer.wte.weight":{"dtype":"F32","shape":[256, 16],)");
+  const Run trained = run(1, {}, options);
+  CHECK((run(1, {}, {.run = {.model = scratch.path(), .steps = 0}, .sample = 0}).weights ==
+         trained.weights));
+}
+
 TEST_CASE("a model loads from 16-bit tensors with no prefix, beside ones that it does not need") {
   ModelFolder folder;
   for (zerort::TensorInfo& tensor : folder.tensors) {

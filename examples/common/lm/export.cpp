@@ -4,6 +4,8 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdint>
+#include <fstream>
 #include <optional>
 #include <set>
 #include <sstream>
@@ -14,7 +16,29 @@ namespace {
 /// Lists the files that exports have written in the folder, a name on each line.
 constexpr const char* kRecordName = ".zerort-export";
 
-std::set<std::string> read_record(const std::filesystem::path& file) {
+/// The first release of gpt kept no record. Its weights begin with the embedding, whereas the
+/// safetensors library sorts them by name.
+bool is_unrecorded_export(const std::filesystem::path& folder) {
+  constexpr std::string_view kHeaderStart =
+      R"({"__metadata__":{"format":"pt"},"transformer.wte.weight":{"dtype":"F32")";
+  std::string start(sizeof(std::uint64_t) + kHeaderStart.size(), '\0');
+  std::ifstream(folder / "model.safetensors", std::ios::binary)
+      .read(start.data(), std::ssize(start));
+  return start.ends_with(kHeaderStart);
+}
+
+std::set<std::string> read_record(const std::filesystem::path& folder) {
+  const std::filesystem::path file = folder / kRecordName;
+  if (!exists(file) && is_unrecorded_export(folder)) {
+    return {"config.json",
+            "generation_config.json",
+            "merges.txt",
+            "model.safetensors",
+            "special_tokens_map.json",
+            "tokenizer.json",
+            "tokenizer_config.json",
+            "vocab.json"};
+  }
   std::set<std::string> names;
   std::istringstream lines(exists(file) ? read_file(file) : "");
   for (std::string name; lines >> name;) names.insert(name);
@@ -23,7 +47,7 @@ std::set<std::string> read_record(const std::filesystem::path& file) {
 
 /// The folder's next record. Throws unless the export may be written there.
 std::string record_for(const Export& result) {
-  const std::set<std::string> earlier = read_record(result.folder / kRecordName);
+  const std::set<std::string> earlier = read_record(result.folder);
   std::set<std::string> names{result.weights_file};
   for (const auto& [name, contents] : result.files) names.insert(name);
 
