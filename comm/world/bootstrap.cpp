@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "base/fail.hpp"
+#include "base/log.hpp"
 #include "comm/consensus.hpp"
 #include "comm/transports/libfabric/libfabric_network.hpp"
 #include "comm/transports/mpi/join.hpp"
@@ -126,11 +127,13 @@ World World::from_environment() {
   if (const int size = number_in("WORLD_SIZE").value_or(1); size > 1) {
     fail<CommunicationError>("WORLD_SIZE is {}, but RANK is not set", size);
   }
-  // Each rank would train alone, and overwrite the others' files.
+  // A script may have left these behind, or each rank of a job is about to train alone.
   const std::string rank = text_in("RANK");
   if (!number_in("WORLD_SIZE") && !rank.empty() && rank != "-1" &&
       !text_in("MASTER_ADDR").empty()) {
-    fail<CommunicationError>("RANK and MASTER_ADDR are set, but WORLD_SIZE is not");
+    Log({}, 0).announce(
+        LogLevel::warning,
+        "RANK and MASTER_ADDR are set, but WORLD_SIZE is not, so this process is the only rank");
   }
   return join_at({});
 }

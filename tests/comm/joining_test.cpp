@@ -36,11 +36,16 @@ TEST_CASE("ranks that cannot be reached are an error, not a job of one") {
   CHECK_HAS(
       check_fails({"env", "WORLD_SIZE=4", "RANK=4", ZERORT_COMM_RANKS, "environment", "hosts"}),
       "RANK is 4, but WORLD_SIZE is 4");
-  CHECK_HAS(check_fails({"env", "RANK=0", "MASTER_ADDR=127.0.0.1", ZERORT_COMM_RANKS, "environment",
-                         "hosts"}),
-            "but WORLD_SIZE is not");
   CHECK_HAS(check_fails({"env", "PMI_SIZE=two", ZERORT_COMM_RANKS, "environment", "hosts"}),
             "PMI_SIZE=two");
+}
+
+TEST_CASE("RANK and MASTER_ADDR with no WORLD_SIZE are a job of one, with a warning") {
+  const Finished found = run_to_end(
+      {"env", "RANK=1", "MASTER_ADDR=127.0.0.1", ZERORT_COMM_RANKS, "environment", "hosts"});
+  CHECK(found.code == 0);
+  CHECK(found.out == "0.0 ");
+  CHECK_HAS(found.err, "but WORLD_SIZE is not");
 }
 
 TEST_CASE("a world's memory serves its collectives, and outlives it") {
