@@ -136,6 +136,16 @@ TEST_CASE("old names of keys are honoured") {
   CHECK_HAS(joined(both.warnings), "max_grad_norm is 3, but gradient_clipping is 2");
 }
 
+TEST_CASE("with no offload to disk, nvme_path may be any scalar") {
+  const std::string block = GENERATE("offload_optimizer", "offload_param");
+  const std::string device = GENERATE("none", "cpu");
+  const std::string path = GENERATE("null", "false", "0", "''", "'auto'");
+  const Settings settings = read("zero_optimization: {stage: 3, " + block + ": {device: '" +
+                                 device + "', nvme_path: " + path + "}}");
+  CHECK_FALSE(settings.zero.uses_disk());
+  CHECK(settings.warnings.empty());
+}
+
 TEST_CASE("quantized collectives run lossless, with a warning") {
   const std::string key = std::string("zero_optimization.zero_quantized_") +
                           GENERATE("weights", "nontrainable_weights", "gradients");
