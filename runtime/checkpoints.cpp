@@ -112,6 +112,10 @@ struct Checkpoints::State {
   }
 };
 
+// A default argument in its place would drop a symbol that released programs link to.
+Checkpoints::Checkpoints(Engine& engine, const std::filesystem::path& directory, int keep_last)
+    : Checkpoints(engine, directory, keep_last, Contents::everything) {}
+
 Checkpoints::Checkpoints(Engine& engine, const std::filesystem::path& directory, int keep_last,
                          Contents contents) {
   const std::shared_ptr<Runtime> runtime = Runtime::of(engine).shared_from_this();
@@ -191,6 +195,10 @@ LoadedCheckpoint load_checkpoint(Engine& engine, const std::filesystem::path& pa
 void load_weights(Engine& engine, const std::filesystem::path& path, Missing missing) {
   Paused paused(Runtime::of(engine), "load weights");
   load_weights_only(paused.local, path, missing);
+}
+
+void export_weights(Engine& engine, const std::filesystem::path& file, DType type) {
+  export_weights(engine, file, type, {});
 }
 
 void export_weights(Engine& engine, const std::filesystem::path& file, DType type,

@@ -43,8 +43,9 @@ class ZERORT_API Checkpoints {
  public:
   /// Collective. Creates the directory if need be. With `keep_last` above 0, each save then deletes
   /// all but that many.
-  Checkpoints(Engine& engine, const std::filesystem::path& directory, int keep_last = 0,
-              Contents contents = Contents::everything);
+  Checkpoints(Engine& engine, const std::filesystem::path& directory, int keep_last = 0);
+  Checkpoints(Engine& engine, const std::filesystem::path& directory, int keep_last,
+              Contents contents);
   Checkpoints(Checkpoints&&) noexcept;
   Checkpoints& operator=(Checkpoints&&) noexcept;
   /// Lets a background save end, and logs its error if wait() has not thrown it.
@@ -99,7 +100,9 @@ struct ExportOptions {
 /// into one safetensors file, whose directory is created if need be. `type` is f32, bf16 or f16;
 /// buffers and integers keep their own.
 ZERORT_API void export_weights(Engine& engine, const std::filesystem::path& file,
-                               DType type = DType::f32, const ExportOptions& options = {});
+                               DType type = DType::f32);
+ZERORT_API void export_weights(Engine& engine, const std::filesystem::path& file, DType type,
+                               const ExportOptions& options);
 
 /// Lets a job that is told to stop, on any one rank, do so at the same step on all.
 class StopRequest {
