@@ -10,9 +10,11 @@ mkdir -p "$out/corpus"
 # One translation unit, so that each header is compiled once.
 printf '#include "%s"\n' "$root"/base/{file,json_node,shape,safetensors_*}.cpp \
   "$root"/checkpoint/{checksum,export,manifest,manifest_text,reader,shard_file}.cpp \
+  "$root/memory/state/encoding.cpp" \
   "$root/tests/fuzz/plain_convert.cpp" "$root/tests/fuzz/${target}_fuzzer.cpp" >"$out/all.cpp"
 "${CXX:-clang++}" -std=c++20 -O1 -gline-tables-only -fsanitize=fuzzer,address,undefined \
-  -fno-sanitize-recover=all -I"$root" -I"$root/include" "$out/all.cpp" -lfmt -lxxhash -o "$out/fuzzer"
+  -fno-sanitize-recover=all -I"$root" -I"$root/include" -DHWY_COMPILE_ONLY_STATIC "$out/all.cpp" \
+  "$root/memory/state/encoding_simd.cpp" -lfmt -lhwy -lxxhash -o "$out/fuzzer"
 
 fixture=$root/tests/data/checkpoint-v1/step-00000003
 if [ "$target" = checkpoint ]; then

@@ -87,7 +87,7 @@ constexpr Row kEngineRows[] = {
              "The lowest scale; an overflow there is an error.").needing(kFp16),
 
     honoured("data_types.buffer_dtype", kDataType, "", into<&Settings::buffer_dtype>,
-             "The type of a LibTorch module's floating-point buffers. Left out, they are cast with "
+             "The type of a PyTorch module's floating-point buffers. Left out, they are cast with "
              "its parameters."),
 
     honoured("zero_optimization.stage", integer(0, 3), "0", kZero<&ZeroSettings::stage>,

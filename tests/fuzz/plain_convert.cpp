@@ -1,5 +1,6 @@
 // convert() without the vector kernels, which would take minutes to compile for a fuzzer and which
 // see only sizes that the readers have checked. It touches the same bytes.
+#include "device/cpu/parallel.hpp"
 #include "zerort/view.hpp"
 
 void zerort::convert(const ConstView& from, const View& to) {
@@ -16,3 +17,7 @@ void zerort::convert(const ConstView& from, const View& to) {
     }
   }
 }
+
+// The real one comes with OpenMP, and the mode of floats changes no address.
+zerort::StrictFloats::StrictFloats() : saved_mode_(0) {}
+zerort::StrictFloats::~StrictFloats() = default;
