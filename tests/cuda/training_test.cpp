@@ -15,6 +15,7 @@ const std::pair<std::string, std::string> kOffloadOptimizer{
     "zero_optimization.offload_optimizer.device", "cpu"};
 const std::pair<std::string, std::string> kOffloadParam{"zero_optimization.offload_param.device",
                                                         "cpu"};
+constexpr const char* kFiles = R"({"device": "nvme", "nvme_path": ")" ZERORT_BIN_DIR R"("})";
 
 Trained on_cpu(const Training& training) {
   return train_on(DeviceKind::cpu, make_backend, training);
@@ -34,7 +35,12 @@ std::vector<Training> every_placement(int ranks) {
           {ranks, 2, {kOffloadOptimizer}},
           {ranks, 3, {kOffloadOptimizer}},
           {ranks, 3, {kOffloadParam}},
-          {ranks, 3, {kOffloadOptimizer, kOffloadParam}}};
+          {ranks, 3, {kOffloadOptimizer, kOffloadParam}},
+          {ranks, 3, {{"zero_optimization.offload_param", kFiles}}},
+          {ranks,
+           3,
+           {{"zero_optimization.offload_optimizer", kFiles},
+            {"zero_optimization.offload_param", kFiles}}}};
 }
 
 }  // namespace
