@@ -74,9 +74,10 @@ class Collector {
       ++next_;
       done_ = 0;
     }
-    if (requests_.empty()) writer_->finish();
     return requests_;
   }
+
+  void finish() { writer_->finish(); }
 
  private:
   Manifest manifest_;
@@ -139,15 +140,12 @@ void export_state(const LocalState& local, const std::filesystem::path& file, DT
   std::vector<std::byte> batch(kBatchBytes);
   while (true) {
     std::string requests;
-    // Apart from the writing, so that rank 0 never finishes a file with a peer's garbage.
-    consensus.together(tag, [&] { local.check(); });
     consensus.together(tag, [&] {
-      if (!collector) return;
-      requests = collector->write_and_ask(batch.data());
-      if (requests.empty()) warn_if_others_cannot_read(local, file);
+      local.check();
+      if (collector) requests = collector->write_and_ask(batch.data());
     });
     requests = consensus.gather_text(tag, requests).front();
-    if (requests.empty()) return;
+    if (requests.empty()) break;
     // Each byte has one owner and is zero elsewhere, so a sum of integers collects the exact bits.
     std::ranges::fill(batch, std::byte{0});
     for_each_request(requests, [&](const Request& request, std::string_view name) {
@@ -156,6 +154,12 @@ void export_state(const LocalState& local, const std::filesystem::path& file, DT
     });
     local.transport().all_reduce(tag, batch.data(), DType::i32, kBatchBytes / 4);
   }
+  // Only now is it known that no rank has sent garbage.
+  consensus.together(tag, [&] {
+    if (!collector) return;
+    collector->finish();
+    warn_if_others_cannot_read(local, file);
+  });
 }
 
 }  // namespace zerort::checkpoint
