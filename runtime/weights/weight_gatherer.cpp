@@ -226,12 +226,7 @@ void WeightGatherer::fetch(Bundle& bundle) {
   fetching_ = &bundle;
   bundle.data = pool_.acquire(bundle.bytes, parts_.streams.gather);
   parts_.gathered_bytes.add(bundle.bytes);
-  try {
-    gather(bundle);
-  } catch (const Error&) {
-    release(bundle);
-    throw;
-  }
+  gather(bundle);
 }
 
 // For the scopes that followed this one last time.
@@ -345,10 +340,7 @@ void WeightGatherer::gather(Bundle& bundle) {
 }
 
 void WeightGatherer::free_if_idle(Bundle& bundle) {
-  if (bundle.data != nullptr && bundle.scopes == 0 && !bundle.prefetched) release(bundle);
-}
-
-void WeightGatherer::release(Bundle& bundle) {
+  if (bundle.data == nullptr || bundle.scopes > 0 || bundle.prefetched) return;
   pool_.release(std::exchange(bundle.data, nullptr), bundle.bytes, nullptr);
   parts_.gathered_bytes.add(-bundle.bytes);
 }

@@ -90,7 +90,6 @@ class WeightGatherer {
   std::vector<Shards> flat_tensors_in(const Bundle& bundle, Source source) const;
   void gather(Bundle& bundle);
   void free_if_idle(Bundle& bundle);
-  void release(Bundle& bundle);
   void warn_if_over_limit(std::size_t unit);
 
   const Parts parts_;
